@@ -1,0 +1,23 @@
+"""The arithmetic with which composite layers join their children."""
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["add", "add_broadcast", "multiply"]
+
+
+def add(a: Array, b: Array) -> Array:
+    """a + b, for arrays of one shape."""
+    return a + b
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """a * b, for arrays of one shape."""
+    return a * b
+
+
+def add_broadcast(x: Array, shared: Array) -> Array:
+    """x + shared, the same for all n. The gradient of `shared` is the sum over n.
+
+    x: (outer, n, inner). shared: (outer, 1, inner).
+    """
+    return x + shared

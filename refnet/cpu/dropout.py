@@ -1,0 +1,49 @@
+"""Dropout, with masks that are a pure function of the seed and the element's index."""
+
+from typing import Any
+
+import numpy as np
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["dropout_backward", "dropout_forward"]
+
+LOW_WORD = 0xFFFFFFFF
+
+
+def dropout_forward(x: Array, p: float, seed: int) -> Array:
+    """y = x / (1 - p) where the element is kept, else 0.
+
+    Element i draws word i % 4 of block i // 4, and is kept if that is at least floor(p * 2³²).
+
+    x, y: (size,).
+    """
+    threshold, scale = int(p * 2**32), 1 / (1 - p)
+    key = (seed & LOW_WORD, seed >> 32)
+    block = np.arange((x.size + 3) // 4, dtype=np.uint64)
+    words = philox((block & LOW_WORD, block >> 32, 0, 0), key)
+    kept = np.stack(words, axis=1).reshape(-1)[: x.size] >= threshold
+    return np.where(kept, x * scale, 0)
+
+
+def dropout_backward(dy: Array, p: float, seed: int) -> Array:
+    """The same mask and scale, drawn again from the seed instead of stored.
+
+    dy, dx: (size,).
+    """
+    return dropout_forward(dy, p, seed)
+
+
+def philox(counter: tuple[Any, ...], key: tuple[int, int]) -> tuple[Any, ...]:
+    """Philox4x32-10 (Salmon et al., 2011): four random 32-bit words from a counter and a key.
+
+    The words are held in Python integers or in uint64 arrays, so that products keep their top half.
+    """
+    c0, c1, c2, c3 = counter
+    k0, k1 = key
+    for _ in range(10):
+        product0, product1 = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1 = (product1 >> 32) ^ c1 ^ k0, product1 & LOW_WORD
+        c2, c3 = (product0 >> 32) ^ c3 ^ k1, product0 & LOW_WORD
+        k0, k1 = (k0 + 0x9E3779B9) & LOW_WORD, (k1 + 0xBB67AE85) & LOW_WORD
+    return c0, c1, c2, c3

@@ -1,0 +1,26 @@
+"""The exponential linear unit."""
+
+import numpy as np
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["elu_backward", "elu_forward"]
+
+
+def elu_forward(x: Array, alpha: float) -> Array:
+    """y = x where x > 0, else alpha * (exp(x) - 1). expm1 keeps its digits near 0.
+
+    x, y: (size,).
+    """
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+def elu_backward(dy: Array, x: Array, alpha: float) -> Array:
+    """dx = dy where x > 0, else dy * alpha * exp(x).
+
+    The slope is chosen, not blended by multiplying with a mask: exp(120) is inf, and 0 * inf NaN.
+
+    dy, x, dx: (size,).
+    """
+    slope = np.where(x > 0, 1, alpha * np.exp(x))
+    return dy * slope

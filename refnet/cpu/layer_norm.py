@@ -1,0 +1,57 @@
+"""Layer normalisation."""
+
+import numpy as np
+
+from refnet.cpu.runtime import Array, row_sum
+
+__all__ = ["layer_norm_backward", "layer_norm_forward"]
+
+
+def layer_norm_forward(
+    x: Array, weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, tuple[Array, ...]]:
+    """y = (x - mean) / sqrt(variance + eps) * weight + bias.
+
+    Rounding the mean of a row like [30000, 30001, 30003] loses digits that the result needs. The
+    mean of what is left after subtracting it, the residue, brings them back.
+
+    x, y: (rows, cols). weight, bias: (cols,), or both None. The statistics: (rows, 1).
+    """
+    cols = x.shape[1]
+    mean = row_sum(x) / cols
+    centered = x - mean
+    residue = row_sum(centered) / cols
+    centered = centered - residue
+    squares = row_sum(centered * centered)
+    rstd = 1 / np.sqrt(squares / cols + eps)
+
+    y = centered * rstd
+    if weight is not None:
+        y = y * weight + bias
+    return y, (mean, residue, rstd)
+
+
+def layer_norm_backward(
+    dy: Array, x: Array, weight: Array | None, statistics: tuple[Array, ...]
+) -> tuple[Array, Array | None, Array | None]:
+    """dx = rstd * (dnormal - mean(dnormal) - normal * mean(dnormal * normal)).
+
+    `normal` is the row before the weight and bias. The three terms are the three ways in which an
+    input reaches it: directly, through the mean, and through the variance.
+
+    dy, x, dx: (rows, cols). weight, dweight, dbias: (cols,), or all None.
+    """
+    cols = x.shape[1]
+    mean, residue, rstd = statistics
+    normal = ((x - mean) - residue) * rstd
+    dnormal = dy if weight is None else dy * weight
+
+    via_mean = row_sum(dnormal) / cols
+    via_variance = row_sum(dnormal * normal) / cols
+    dx = rstd * (dnormal - via_mean - normal * via_variance)
+    if weight is None:
+        return dx, None, None
+
+    dweight = row_sum((dy * normal)[None])
+    dbias = row_sum(dy[None])
+    return dx, dweight.reshape(cols), dbias.reshape(cols)

@@ -1,0 +1,20 @@
+"""The matrix product."""
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["matmul"]
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Array:
+    """c = a @ b + bias, with either operand read transposed where it lies.
+
+    After transposing, a: (m, depth) and b: (depth, n). bias: (n,). c: (m, n).
+    """
+    c = (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+    return c if bias is None else c + bias

@@ -1,0 +1,23 @@
+"""ReLU."""
+
+import numpy as np
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["relu_backward", "relu_forward"]
+
+
+def relu_forward(x: Array) -> Array:
+    """y = max(x, 0), with NaN passed on.
+
+    x, y: (size,).
+    """
+    return np.where(x <= 0, 0, x)
+
+
+def relu_backward(dy: Array, x: Array) -> Array:
+    """dx = dy where x > 0, and 0 where x <= 0.
+
+    dy, x, dx: (size,).
+    """
+    return np.where(x <= 0, 0, dy)

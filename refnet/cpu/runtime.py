@@ -1,0 +1,22 @@
+"""What is not maths: sums and maxima along a row, which is axis 1 of every folded array."""
+
+import numpy as np
+
+Array = np.ndarray
+
+
+def row_sum(x: Array) -> Array:
+    """The sum over axis 1, kept with size 1, added in pairs so that the error grows as log n.
+
+    NumPy adds in pairs only along the last axis. Along another it adds one term after the other,
+    and in float32 a million terms of 0.1 come out 1% too large.
+    """
+    n = x.shape[1]
+    if n <= 128 or x.shape[2:] in ((), (1,)):
+        return x.sum(axis=1, keepdims=True)
+    return row_sum(x[:, : n // 2]) + row_sum(x[:, n // 2 :])
+
+
+def row_max(x: Array) -> Array:
+    """The maximum over axis 1, kept with size 1."""
+    return x.max(axis=1, keepdims=True, initial=-np.inf)

@@ -1,0 +1,26 @@
+"""The logistic sigmoid."""
+
+import numpy as np
+
+from refnet.cpu.runtime import Array
+
+__all__ = ["sigmoid_backward", "sigmoid_forward"]
+
+
+def sigmoid_forward(x: Array) -> Array:
+    """y = 1 / (1 + exp(-x)), which for x < 0 is exp(x) / (1 + exp(x)), so exp never overflows.
+
+    x, y: (size,).
+    """
+    decay = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, decay) / (1 + decay)
+
+
+def sigmoid_backward(dy: Array, x: Array) -> Array:
+    """dx = dy * y * (1 - y), taken from x because 1 - y has no digits left once y rounds to 1.
+
+    dy, x, dx: (size,).
+    """
+    decay = np.exp(-np.abs(x))
+    slope = decay / ((1 + decay) * (1 + decay))
+    return dy * slope

@@ -1,0 +1,1 @@
+"""What is not maths: device arrays, launching, the choice of executor, row and warp helpers."""

@@ -1,0 +1,101 @@
+"""Which executor runs the kernels: a GPU, the emulator or Numba's simulator.
+
+Numba fixes its mode, compiler or simulator, when `numba.cuda` is first imported. So the choice is
+made once, before that import.
+"""
+
+import importlib.util
+import logging
+import os
+import sys
+from functools import cache
+
+EXECUTORS = {
+    "gpu": "the compiled kernels run on an NVIDIA GPU",
+    "emulator": "the compiled kernels run on the CPU, not on a GPU",
+    "simulator": "the kernels' Python source runs on the CPU, very slowly, not on a GPU",
+}
+
+
+class ExecutorError(RuntimeError):
+    """The executor that was asked for cannot run here."""
+
+
+@cache
+def executor() -> str:
+    """What runs the kernels in this process: "gpu", "emulator" or "simulator".
+
+    The first that is available is chosen, unless REFNET_EXECUTOR names one.
+    """
+    forced = os.environ.get("REFNET_EXECUTOR")
+    if not forced:
+        name = next((name for name in ("gpu", "emulator") if not obstacle(name)), "simulator")
+    elif forced not in EXECUTORS:
+        raise ExecutorError(f"REFNET_EXECUTOR is {forced!r}; expected gpu, emulator or simulator")
+    else:
+        name = forced
+    if reason := obstacle(name):
+        raise ExecutorError(f"refnet cannot use the {name} executor: {reason}")
+
+    if name == "simulator":
+        _enable_simulator()
+    if name != "gpu":
+        logging.getLogger("refnet").warning("refnet: using the %s: %s.", name, EXECUTORS[name])
+    return name
+
+
+def obstacle(name: str) -> str | None:
+    """Why an executor cannot run in this process and what to do about it, or None if it can."""
+    if name == "simulator":
+        if "numba.cuda" in sys.modules and not _simulating():
+            return (
+                "numba.cuda was imported too early. Move the line `from numba import cuda` below "
+                "a call to refnet.cuda.executor(), or set NUMBA_ENABLE_CUDASIM=1"
+            )
+        return None
+    if not _has_compiler():
+        if sys.platform == "darwin":
+            return "NVIDIA has no CUDA compiler for macOS. Use Linux or Windows"
+        return (
+            "the CUDA compiler is not installed. "
+            'In a checkout of refnet, run: pip install ".[cu13]" (or ".[cu12]")'
+        )
+    if _simulating():
+        return (
+            "Numba is in simulator mode. "
+            "Start again without REFNET_EXECUTOR=simulator or NUMBA_ENABLE_CUDASIM=1"
+        )
+    if name == "gpu":
+        from numba import cuda
+
+        if not cuda.is_available():
+            return (
+                "no NVIDIA GPU with a working driver was found. Check that nvidia-smi lists one; "
+                "if it shows CUDA 12, install the cu12 extra"
+            )
+    return None
+
+
+def _has_compiler() -> bool:
+    if importlib.util.find_spec("numba_cuda") is None:
+        return False
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        load_nvidia_dynamic_lib("nvvm")
+    except DynamicLibNotFoundError:
+        return False
+    return True
+
+
+def _simulating() -> bool:
+    if "numba.cuda" in sys.modules:
+        return "numba.cuda.simulator_init" in sys.modules
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
+def _enable_simulator() -> None:
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+    from numba import config
+
+    config.reload_config()  # in case Numba itself was imported earlier

@@ -1,0 +1,111 @@
+"""Making what is already on the device fit for the kernels, without a trip to the host."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refnet._dtypes import compute_type
+from refnet.cuda.runtime.arrays import DeviceArray, empty, to_device
+from refnet.cuda.runtime.dialect import Buffer, Real, cuda
+from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.launch import Kernel, ceil_div, launch
+from refnet.cuda.runtime.layout import WARP
+from refnet.cuda.runtime.shares import BLOCK
+
+
+def cast(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
+    if array.dtype == dtype:
+        return array
+    return _gather(array, 0, (array.size,), (1,), dtype).reshape(array.shape)
+
+
+def from_interface(owner: Any) -> DeviceArray:
+    """Another library's GPU array: its own memory if that is C-ordered and aligned, else a copy."""
+    interface = owner.__cuda_array_interface__
+    shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+    if dtype.kind not in "biuf" or not dtype.isnative:
+        raise TypeError(f"has dtype {dtype}; expected real numbers")
+    if interface.get("mask") is not None:
+        raise TypeError("has a mask; expected a plain array")
+    if 0 in shape:
+        return empty(shape, dtype)
+
+    dense = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
+    strides = dense
+    if interface.get("strides") is not None:
+        if any(stride % dtype.itemsize for stride in interface["strides"]):
+            raise TypeError(f"has strides {interface['strides']}; expected whole elements")
+        strides = tuple(int(stride) // dtype.itemsize for stride in interface["strides"])
+
+    # View everything from the lowest address to the highest; strides may be negative.
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    first = -sum(reach for reach in reaches if reach < 0)
+    span = 1 + sum(map(abs, reaches))
+    address = interface["data"][0] - first * dtype.itemsize
+    flat = interface | {"shape": (span,), "strides": None, "data": (address, False)}
+    memory = DeviceArray(driver().borrow(flat, owner), (span,))
+    if strides == dense and address % 16 == 0:
+        return memory.reshape(shape)
+    return _gather(memory, first, shape or (1,), strides or (1,), dtype).reshape(shape)
+
+
+def _gather(
+    source: DeviceArray,
+    first: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: DTypeLike,
+) -> DeviceArray:
+    result = empty(shape, dtype)
+    via = result.dtype
+    if "f" in (source.dtype.kind, via.kind):  # Numba converts float16 only to and from other floats
+        via = compute_type(np.promote_types(source.dtype, via))
+    _launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)
+    return result
+
+
+@cache
+def _gather_kernel(via: Real) -> Kernel:
+    @cuda.jit
+    def kernel(
+        source: Buffer, first: int, shape: tuple[int, ...], strides: tuple[int, ...], result: Buffer
+    ) -> None:
+        index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        if index < len(result):
+            offset, rest = first, index
+            for axis in range(len(shape) - 1, 0, -1):
+                offset += rest % shape[axis] * strides[axis]
+                rest //= shape[axis]
+            result[index] = via(source[offset + rest * strides[0]])
+
+    return kernel
+
+
+def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> DeviceArray | None:
+    """int64 labels with -1 for "ignored", or None if any is not a class. Costs one flag read."""
+    labels, faulty = empty(target.shape, np.int64), to_device(np.zeros(1, np.int32))
+    ignored = np.nan if ignore_label is None else float(ignore_label)
+    _launch_each(_labels_kernel, target.size, target, classes, ignored, labels, faulty)
+    return None if float(faulty) else labels
+
+
+@cuda.jit
+def _labels_kernel(
+    target: Buffer, classes: int, ignored: float, labels: Buffer, faulty: Buffer
+) -> None:
+    index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    if index < len(labels):
+        label = np.float64(target[index])
+        if label == ignored:
+            labels[index] = -1
+        elif 0 <= label < classes and label == np.int64(label):
+            labels[index] = np.int64(label)
+        else:
+            faulty[0] = 1
+
+
+def _launch_each(kernel: Kernel, size: int, *args: Any) -> None:
+    block = WARP if size <= WARP else BLOCK
+    launch(kernel, (ceil_div(size, block), 1), block, *args, real=np.float64)

@@ -1,0 +1,101 @@
+"""Stand-ins for what Numba's simulator lacks, in which each CUDA thread is a Python thread."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+# During a launch the simulator rebinds this name, in the kernel's module, to an object that knows
+# the running thread. Every kernel is wrapped here so that this is that module.
+from numba import cuda as simulated
+
+WARP = 32
+
+# NumPy's functions keep float32 and, like a GPU, answer log(0) and exp(1000) without raising.
+math = SimpleNamespace(
+    inf=np.inf, exp=np.exp, expm1=np.expm1, fabs=np.abs, log=np.log, sqrt=np.sqrt, tanh=np.tanh
+)
+
+
+class _Kernel:
+    def __init__(self, function: Callable[..., None]) -> None:
+        @wraps(function)
+        def thread(*args: Any) -> None:
+            with np.errstate(all="ignore"):
+                function(*args)
+
+        self._kernel = simulated.jit(thread)
+
+    def __getitem__(self, configuration: tuple[Any, int, int, int]) -> Callable[..., None]:
+        return partial(self._launch, *configuration)
+
+    def _launch(self, grid: Any, threads: int, stream: int, shared_bytes: int, *args: Any) -> None:
+        cuda.shared = _Shared(shared_bytes)
+        cuda.warps = [(threading.Barrier(WARP), [None] * WARP) for _ in range(0, threads, WARP)]
+        # The simulator polls its threads in a busy loop, which would otherwise keep the
+        # interpreter to itself for 5 ms at each hand-over.
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(1e-4)
+        try:
+            self._kernel[grid, threads](*args)
+        finally:
+            sys.setswitchinterval(interval)
+
+
+class _Shared:
+    """Shared arrays, as the simulator's but accepting `alignment`: one for each line that asks."""
+
+    def __init__(self, dynamic_bytes: int) -> None:
+        self._dynamic = np.empty(dynamic_bytes, np.uint8)
+        self._arrays: dict[tuple[Any, int], np.ndarray] = {}
+
+    def array(self, shape: int, dtype: Any, alignment: int | None = None) -> np.ndarray:
+        if shape == 0:
+            return self._dynamic.view(dtype)
+        caller = sys._getframe(1)
+        return self._arrays.setdefault((caller.f_code, caller.f_lineno), np.empty(shape, dtype))
+
+
+class _Cuda:
+    """The simulator's `cuda`, with shuffles, and ignoring options that only a compiler uses."""
+
+    shared: _Shared
+    warps: list[tuple[threading.Barrier, list[Any]]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(simulated, name)
+
+    def jit(self, function: Any = None, *, device: bool = False, **compiler_options: Any) -> Any:
+        if function is None:
+            return partial(self.jit, device=device)
+        return function if device else _Kernel(function)
+
+    def shfl_xor_sync(self, members: int, value: Any, offset: int) -> Any:
+        warp, lane = divmod(simulated.threadIdx.x, WARP)
+        barrier, posted = self.warps[warp]
+        posted[lane] = value
+        barrier.wait()
+        value = posted[lane ^ offset]
+        barrier.wait()
+        return value
+
+
+cuda = _Cuda()
+
+
+def pack_size(array: Any) -> int:
+    return 16 // array[0].itemsize
+
+
+def load_pack(values: Any, k: int, array: Any, offset: int, count: int) -> None:
+    for lane in range(count):
+        values[k + lane] = array[offset + lane]
+
+
+def store_pack(values: Any, k: int, array: Any, offset: int, count: int) -> None:
+    for lane in range(count):
+        array[offset + lane] = values[k + lane]

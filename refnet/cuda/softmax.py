@@ -1,0 +1,131 @@
+"""Softmax. A name that starts with `my_` is one thread's share of a row, in registers."""
+
+from functools import cache
+
+import numpy as np
+
+from refnet.cuda.runtime.arrays import DeviceArray, empty_like
+from refnet.cuda.runtime.dialect import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.layout import MAX_THREADS, Layout, plan_rows
+from refnet.cuda.runtime.rows import Row, find_row, load_row, store_row
+from refnet.cuda.runtime.teams import own_max, row_max, row_sum, team_max, team_sum
+
+__all__ = ["softmax_backward", "softmax_forward"]
+
+
+def softmax_forward(x: DeviceArray) -> DeviceArray:
+    """y = exp(x - peak) / total. The shift cancels in the ratio and keeps exp from overflowing.
+
+    x, y: (outer, n, inner); the maximum and the sum run over n.
+    """
+    y = empty_like(x)
+    plan = plan_rows(x.shape, x.dtype, registers=32)
+    plan.launch(_forward_streamed if plan.streamed else _forward_in_registers, x, y)
+    return y
+
+
+@cache
+def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
+    @cuda.jit(launch_bounds=MAX_THREADS)
+    def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
+        row = find_row(layout, pack)
+        values = cuda.local.array(per_thread, real)
+        load_row(values, x, row, 0, real(-math.inf))  # padding that is no peak and adds nothing
+
+        peak = row_max(values, row)
+        for k in range(per_thread):
+            values[k] = math.exp(values[k] - peak)
+        scale = real(1) / row_sum(values, row)
+        for k in range(per_thread):
+            values[k] *= scale
+        store_row(y, values, row, 0)
+
+    return kernel
+
+
+@cache
+def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
+    @cuda.jit(launch_bounds=MAX_THREADS)
+    def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
+        row = find_row(layout, pack)
+        values = cuda.local.array(per_thread, real)
+
+        peak, total = stream_peak_and_total(values, x, row)
+        scale = real(1) / total
+        for tile in range(row.tiles):
+            load_row(values, x, row, tile, real(0))
+            for k in range(per_thread):
+                values[k] = math.exp(values[k] - peak) * scale
+            store_row(y, values, row, tile)
+
+    return kernel
+
+
+@device_function
+def stream_peak_and_total(values: Registers, x: Buffer, row: Row) -> tuple[Real, Real]:
+    """max(x) and sum(exp(x - max(x))) in one read of the row: "online" softmax."""
+    my_peak, my_total = start_online(values)
+    for tile in range(row.tiles):
+        load_row(values, x, row, tile, -math.inf)
+        my_peak, my_total = update_online(my_peak, my_total, values)
+    return finish_online(my_peak, my_total, row)
+
+
+@device_function
+def start_online(values: Registers) -> tuple[Real, Real]:
+    # The lowest finite number, not -inf: on a masked stretch, -inf - -inf would be NaN.
+    return np.finfo(values.dtype).min, values.dtype.type(0)
+
+
+@device_function
+def update_online(peak: Real, total: Real, values: Registers) -> tuple[Real, Real]:
+    """Take in more values. If they raise the peak, the total so far shrinks to match."""
+    new_peak = max(peak, own_max(values))
+    added = type(total)(0)
+    for k in range(len(values)):
+        added += math.exp(values[k] - new_peak)
+    return new_peak, total * math.exp(peak - new_peak) + added
+
+
+@device_function
+def finish_online(my_peak: Real, my_total: Real, row: Row) -> tuple[Real, Real]:
+    peak = team_max(my_peak, row)
+    return peak, team_sum(my_total * math.exp(my_peak - peak), row)
+
+
+def softmax_backward(dy: DeviceArray, y: DeviceArray) -> DeviceArray:
+    """dx = y * (dy - sum(dy * y)), the Jacobian diag(y) - y yᵀ applied without forming it.
+
+    dy, y, dx: (outer, n, inner); the sum runs over n.
+    """
+    dx = empty_like(y)
+    plan_rows(y.shape, y.dtype, registers=16).launch(_backward, dy, y, dx)
+    return dx
+
+
+@cache
+def _backward(real: Real, per_thread: int, pack: int) -> Kernel:
+    @cuda.jit(launch_bounds=MAX_THREADS)
+    def kernel(layout: Layout, dy: Buffer, y: Buffer, dx: Buffer) -> None:
+        row = find_row(layout, pack)
+        my_dy = cuda.local.array(per_thread, real)
+        my_y = cuda.local.array(per_thread, real)
+
+        my_dot = real(0)
+        for tile in range(row.tiles):
+            load_row(my_dy, dy, row, tile, real(0))
+            load_row(my_y, y, row, tile, real(0))
+            for k in range(per_thread):
+                my_dot += my_dy[k] * my_y[k]
+        dot = team_sum(my_dot, row)
+
+        for tile in range(row.tiles):
+            if row.tiles > 1:  # otherwise the row is still in the registers
+                load_row(my_dy, dy, row, tile, real(0))
+                load_row(my_y, y, row, tile, real(0))
+            for k in range(per_thread):
+                my_dy[k] = my_y[k] * (my_dy[k] - dot)
+            store_row(dx, my_dy, row, tile)
+
+    return kernel

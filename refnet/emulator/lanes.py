@@ -1,0 +1,88 @@
+"""The state of many threads at once. Each thread is a lane of a NumPy array."""
+
+import math
+
+import numpy as np
+
+from refnet.emulator.memory import Memory
+
+Dim3 = tuple[int, int, int]
+
+WARP = 32
+
+
+class Lanes:
+    """The threads of some blocks, each block padded to whole warps.
+
+    A register holds an array with a value for each lane, or with one value that all lanes share.
+    Those arrays are replaced, never changed, so registers may share one.
+    """
+
+    def __init__(self, grid: Dim3, block: Dim3, blocks: range, memory: Memory) -> None:
+        threads = math.prod(block)
+        per_block = padded(threads)
+        self.all = np.arange(len(blocks) * per_block)
+        self.block_of, self.thread_of = np.divmod(self.all, per_block)
+        self.alive = self.thread_of < threads
+        self.memory = memory
+        self.registers: dict[str, np.ndarray] = {}
+
+        # Which lanes are running, as a mask and as indices, and whether others wait their turn.
+        self.mask, self.running, self.diverged = self.alive, self.all, False
+
+        special = {"laneid": self.all % WARP, "warpid": self.thread_of // WARP}
+        for name, count_name, index, shape in (
+            ("tid", "ntid", self.thread_of % threads, block),
+            ("ctaid", "nctaid", self.block_of + blocks.start, grid),
+        ):
+            coordinates = np.unravel_index(index, shape, order="F")
+            for axis, coordinate, size in zip("xyz", coordinates, shape, strict=True):
+                special[f"{name}.{axis}"] = coordinate if size > 1 else coordinate[:1]
+                special[f"{count_name}.{axis}"] = np.array([size])
+        for name, value in special.items():
+            self.registers[f"%{name}"] = value.astype(np.uint32)
+
+    def run_only(self, mask: np.ndarray, diverged: bool) -> None:
+        self.mask, self.running, self.diverged = mask, np.flatnonzero(mask), diverged
+
+    def read(self, register: str, dtype: np.dtype) -> np.ndarray:
+        value = self.registers.get(register)
+        if value is None:  # the compiler does copy undefined values about, and never uses them
+            return np.zeros(1, dtype)
+        if value.dtype == dtype:
+            return value
+        if value.itemsize == dtype.itemsize:
+            return value.view(dtype)
+        # A store or a conversion may take the low bits of a wider register.
+        return value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}").view(dtype)
+
+    def write(self, register: str, value: np.ndarray) -> None:
+        """Set a register in the running lanes, from a value for every lane or one for all."""
+        if self.diverged and register in self.registers:
+            value = np.where(self.mask, value, self.read(register, value.dtype))
+        self.registers[register] = value
+
+    def of_all(self, value: np.ndarray) -> np.ndarray:
+        return value if len(value) == len(self.all) else value.repeat(len(self.all))
+
+    def of_running(self, value: np.ndarray) -> np.ndarray:
+        value = self.of_all(value)
+        return value if len(self.running) == len(value) else value[self.running]
+
+    def spread(self, value: np.ndarray) -> np.ndarray:
+        """The inverse of `of_running`, with zeros for the other lanes."""
+        if len(value) == len(self.all):
+            return value
+        whole = np.zeros(len(self.all), value.dtype)
+        whole[self.running] = value
+        return whole
+
+    def describe(self, lane: int) -> str:
+        def coordinates(name: str) -> tuple[int, ...]:
+            return tuple(int(self.of_all(self.registers[f"%{name}.{a}"])[lane]) for a in "xyz")
+
+        return f"block {coordinates('ctaid')}, thread {coordinates('tid')}"
+
+
+def padded(threads: int) -> int:
+    return threads + -threads % WARP

@@ -1,0 +1,91 @@
+"""Checks of options and shapes. A message says: who, which argument, what came, what was expected."""
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def complaint(owner: object, name: str, came: str, expected: str) -> str:
+    return f"{type(owner).__name__}: {name} {came}; expected {expected}"
+
+
+def integer(owner: object, name: str, value: Any, least: int | None = None) -> int:
+    expected = "an integer" if least is None else f"an integer of at least {least}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(complaint(owner, name, f"is {value!r}", expected))
+    if least is not None and value < least:
+        raise ValueError(complaint(owner, name, f"is {value}", expected))
+    return int(value)
+
+
+def number(
+    owner: object,
+    name: str,
+    value: Any,
+    allowed: Callable[[float], bool] = math.isfinite,
+    expected: str = "a finite number",
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(complaint(owner, name, f"is {value!r}", expected))
+    if not allowed(float(value)):
+        raise ValueError(complaint(owner, name, f"is {value}", expected))
+    return float(value)
+
+
+def not_negative(owner: object, name: str, value: Any) -> float:
+    return number(owner, name, value, lambda v: 0 <= v < math.inf, "a finite number, 0 or more")
+
+
+def fraction(owner: object, name: str, value: Any) -> float:
+    return number(owner, name, value, lambda v: 0 <= v < 1, "a number from 0 up to, but not, 1")
+
+
+def flag(owner: object, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(complaint(owner, name, f"is {value!r}", "True or False"))
+    return bool(value)
+
+
+def choice(owner: object, name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        expected = f"one of {', '.join(map(repr, choices))}"
+        raise ValueError(complaint(owner, name, f"is {value!r}", expected))
+    return value
+
+
+def shape(owner: object, name: str, value: Any) -> Shape:
+    if not isinstance(value, Iterable):
+        raise TypeError(complaint(owner, f"the shape of {name}", f"is {value!r}", "a tuple"))
+    return tuple(integer(owner, f"a size of {name}", size, least=0) for size in value)
+
+
+def axis_of(owner: object, name: str, axis: int, shape: Shape) -> int:
+    """The axis counted from the front. A scalar is taken for a vector of one element."""
+    rank = max(len(shape), 1)
+    if not -rank <= axis < rank:
+        expected = f"{-rank} to {rank - 1} for an input of shape {shape}"
+        raise ValueError(complaint(owner, name, f"is {axis}", expected))
+    return axis % rank
+
+
+def fold(shape: Shape, first: int, last: int) -> tuple[int, int, int]:
+    """(outer, n, inner), where n covers the axes from `first` to `last`."""
+    return (
+        math.prod(shape[:first]),
+        math.prod(shape[first : last + 1]),
+        math.prod(shape[last + 1 :]),
+    )
+
+
+def leading_axes(owner: object, name: str, shape: Shape, axis: int, features: int) -> Shape:
+    """The axes before `axis`, given that the others together hold `features` elements."""
+    first = axis_of(owner, "axis", axis, shape)
+    if (found := math.prod(shape[first:])) != features:
+        came = f"has shape {shape}, with {found} features from axis {axis} on"
+        raise ValueError(complaint(owner, name, came, str(features)))
+    return shape[:first]

@@ -1,0 +1,74 @@
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refnet.layers import checks
+from refnet.layers.backends import Tensor
+from refnet.layers.base import Backward, Layer
+from refnet.layers.checks import Shape, complaint
+from refnet.layers.registry import register
+
+
+class LayerNormCache(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    mean: Tensor  # these three are (rows, 1); mean + residue is the mean, to more digits
+    residue: Tensor
+    rstd: Tensor
+
+
+@register("layer_norm")
+class LayerNorm(Layer):
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the trailing `normalized_shape`."""
+
+    def __init__(
+        self, normalized_shape: int | Iterable[int], eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        sizes = normalized_shape if isinstance(normalized_shape, Iterable) else (normalized_shape,)
+        shape = tuple(checks.integer(self, "normalized_shape", size, least=1) for size in sizes)
+        if not shape:
+            raise ValueError(complaint(self, "normalized_shape", "is ()", "at least one axis"))
+        self.normalized_shape = shape
+        self.eps = checks.not_negative(self, "eps", eps)
+        self.affine = checks.flag(self, "affine", affine)
+        if affine:
+            self.params = {"weight": np.ones(shape, "float32"), "bias": np.zeros(shape, "float32")}
+
+    def forward(
+        self, x: Any, *, train: bool = False, seed: int | None = None
+    ) -> tuple[Tensor, LayerNormCache]:
+        x = self.take_input(x)
+        shape = self.output_shape(x.shape)
+        weight = bias = None
+        if self.affine:
+            weight, bias = self.params["weight"].reshape(-1), self.params["bias"].reshape(-1)
+        y, statistics = self.backend.layer_norm_forward(self._rows(x), weight, bias, self.eps)
+        return y.reshape(shape), LayerNormCache(x, weight, *statistics)
+
+    def backward(self, dy: Any, cache: LayerNormCache) -> Backward:
+        self._check_cache(cache, LayerNormCache)
+        x, weight, *statistics = cache
+        dy = self.take_gradient(dy, self.output_shape(x.shape), x.dtype)
+        dx, dweight, dbias = self.backend.layer_norm_backward(
+            self._rows(dy), self._rows(x), weight, tuple(statistics)
+        )
+        grads = {}
+        if self.affine:
+            shape = self.normalized_shape
+            grads = {"weight": dweight.reshape(shape), "bias": dbias.reshape(shape)}
+        return (dx.reshape(x.shape),), grads
+
+    def _rows(self, array: Tensor) -> Tensor:
+        return array.reshape(-1, math.prod(self.normalized_shape))
+
+    def output_shape(self, x: Shape) -> Shape:
+        x = checks.shape(self, "x", x)
+        if x[-len(self.normalized_shape) :] != self.normalized_shape:
+            expected = f"one that ends in the normalized_shape, {self.normalized_shape}"
+            raise ValueError(complaint(self, "x", f"has shape {x}", expected))
+        return x
+
+    def flops(self, x: Shape) -> int:
+        return (7 if self.affine else 5) * math.prod(self.output_shape(x))

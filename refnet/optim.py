@@ -1,0 +1,116 @@
+"""Optimisers. Each works on the back end that its layer is on."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refnet._dtypes import compute_type
+from refnet.layers import checks
+from refnet.layers.backends import Tensor
+from refnet.layers.base import Layer
+from refnet.layers.checks import complaint
+from refnet.layers.intake import as_numbers
+
+__all__ = ["SGD", "Adam"]
+
+
+class _State(NamedTuple):
+    """What is kept for one parameter. All but `stored` is flat, and in the compute type."""
+
+    stored: Tensor  # the array that the layer was last given
+    master: Tensor  # float16 would round small updates away
+    moments: tuple[Tensor, ...]
+
+
+class _Optimizer:
+    _moment_count: int
+
+    def __init__(self, layer: Layer, lr: float) -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(complaint(self, "layer", f"is a {type(layer).__name__}", "a Layer"))
+        self.layer = layer
+        self.lr = checks.not_negative(self, "lr", lr)
+        self._steps = 0
+        self._states: dict[str, _State] = {}
+
+    def step(self, grads: Mapping[str, Any]) -> None:
+        """Give the layer updated parameters, from the gradients that its `backward` returned."""
+        layer, backend = self.layer, self.layer.backend
+        params = layer.params
+        layer._check_names("grads", grads)
+        wide = {name: self._take(name, grads[name], param) for name, param in params.items()}
+
+        self._steps += 1
+        updated = {}
+        for name, *aliases in layer._aliases():
+            param = params[name]
+            grad = reduce(backend.add, (wide[alias] for alias in aliases), wide[name])
+            master, moments = self._resume(name, param)
+            master, *new_moments = self._update(master, grad, moments)
+            updated[name] = backend.asarray(master, param.dtype).reshape(param.shape)
+            self._states[name] = _State(updated[name], master, tuple(new_moments))
+        layer._replace_params(updated)
+
+    def _take(self, name: str, grad: Any, param: Tensor) -> Tensor:
+        what = f"grads[{name!r}]"
+        grad = as_numbers(self, what, grad, self.layer.backend)
+        if grad.shape != param.shape:
+            raise ValueError(complaint(self, what, f"has shape {grad.shape}", str(param.shape)))
+        return self.layer.backend.asarray(grad, compute_type(param.dtype)).reshape(-1)
+
+    def _resume(self, name: str, param: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        asarray, real = self.layer.backend.asarray, compute_type(param.dtype)
+        state = self._states.get(name)
+        if state is None:
+            moments = (asarray(np.zeros(param.size, real), real),) * self._moment_count
+            return asarray(param, real).reshape(-1), moments
+        if state.stored is not param:  # other weights were loaded since the last step
+            return asarray(param, real).reshape(-1), state.moments
+        return state.master, state.moments
+
+    def _update(
+        self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+class SGD(_Optimizer):
+    """Stochastic gradient descent with momentum, as PyTorch's."""
+
+    _moment_count = 1
+
+    def __init__(self, layer: Layer, lr: float, momentum: float = 0.0) -> None:
+        super().__init__(layer, lr)
+        self.momentum = checks.fraction(self, "momentum", momentum)
+
+    def _update(
+        self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        return self.layer.backend.sgd_step(weight, grad, *moments, float(self.lr), self.momentum)
+
+
+class Adam(_Optimizer):
+    """Adam (Kingma and Ba), as PyTorch's."""
+
+    _moment_count = 2
+
+    def __init__(
+        self,
+        layer: Layer,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(layer, lr)
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise TypeError(complaint(self, "betas", f"is {betas!r}", "two numbers"))
+        self.betas = tuple(checks.fraction(self, "betas", beta) for beta in betas)
+        self.eps = checks.not_negative(self, "eps", eps)
+
+    def _update(
+        self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        options = (float(self.lr), self.betas, self.eps, self._steps)
+        return self.layer.backend.adam_step(weight, grad, *moments, *options)
