@@ -1,14 +1,14 @@
 """The instructions that compute a register from registers, each as one function on NumPy arrays."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refnet.emulator import floats
 from refnet.emulator.parser import TYPES, Instruction
 
-Function = Callable[..., np.ndarray]
+Function = Callable[..., Any]
 
 U32, PRED = TYPES["u32"], TYPES["pred"]
 

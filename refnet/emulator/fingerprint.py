@@ -40,7 +40,7 @@ class _Walk:
         `compiled` says whether Numba compiles that code, or calls it to generate code.
         """
         if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
-            yield f"{type(value).__name__} {value!r} {value}"
+            yield f"{type(value).__name__} {value!r} {value!s}"
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             digest = hashlib.sha256(value.tobytes()).hexdigest()
             yield f"array {value.dtype} {value.shape} {value.strides} {digest}"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from refnet.emulator.arithmetic import PRED, U32, operation
+from refnet.emulator.arithmetic import PRED, U32, Function, operation
 from refnet.emulator.errors import KernelError
 from refnet.emulator.lanes import WARP, Lanes
 from refnet.emulator.parser import TYPES, Instruction, Program, constant, elements
@@ -154,7 +154,7 @@ def _store(instruction: Instruction, program: Program) -> Step:
     return store
 
 
-_ATOMICS: dict[str, Callable[..., np.ndarray]] = {
+_ATOMICS: dict[str, Function] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,

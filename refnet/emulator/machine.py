@@ -6,6 +6,7 @@ meet again where their paths join. Lanes also wait at barriers, shuffles and vot
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -50,8 +51,7 @@ class Machine:
                 starts.add(position)
             elif instruction.opcode in JUMPS:
                 starts.add(position + 1)
-        ordered = sorted(starts)
-        return zip(ordered, ordered[1:], strict=False)
+        return pairwise(sorted(starts))
 
     def _passage(self, start: int, end: int) -> Passage:
         program, passage = self.program, Passage(following=end)

@@ -20,7 +20,7 @@ def prepare_numba() -> None:
     from numba import cuda
 
     if not hasattr(np, "row_stack"):  # removed from NumPy, but numba-cuda still looks it up
-        np.row_stack = np.vstack
+        np.vstack = np.vstack
     cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 

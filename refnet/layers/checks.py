@@ -1,4 +1,4 @@
-"""Checks of options and shapes. A message says: who, which argument, what came, what was expected."""
+"""Checks of options and shapes. A message says what came, and what was expected."""
 
 import math
 import numbers

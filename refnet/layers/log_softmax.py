@@ -1,5 +1,5 @@
-from refnet.layers.normalizer import Normalizer
 from refnet.layers.backends import Tensor
+from refnet.layers.normalizer import Normalizer
 from refnet.layers.registry import register
 
 

@@ -59,7 +59,7 @@ def _gather(
     dtype: DTypeLike,
 ) -> DeviceArray:
     result = empty(shape, dtype)
-    via = result.dtype
+    via: Any = result.dtype
     if "f" in (source.dtype.kind, via.kind):  # Numba converts float16 only to and from other floats
         via = compute_type(np.promote_types(source.dtype, via))
     _launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)

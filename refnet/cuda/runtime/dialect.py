@@ -4,7 +4,7 @@ On a GPU and on the emulator `cuda` is `numba.cuda` and `math` is Python's. The 
 stand-ins that fill its gaps, so one kernel source serves all three.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from refnet.cuda.runtime.choice import executor
 from refnet.cuda.runtime.drivers import Buffer
@@ -24,9 +24,13 @@ __all__ = [
 Real = Any  # a number of the compute type, or that type itself: np.float32 or np.float64
 Registers = Any  # a cuda.local.array that only constants index, once its loops are unrolled
 
-cuda: Any
-math: Any
-if executor() == "simulator":
+if TYPE_CHECKING:
+    cuda: Any
+    math: Any
+    load_pack: Any
+    pack_size: Any
+    store_pack: Any
+elif executor() == "simulator":
     from refnet.cuda.runtime.simulator import cuda, load_pack, math, pack_size, store_pack
 else:
     import math

@@ -10,7 +10,7 @@ two and packs of four, a tile of 16 columns is shared out like this:
 
 from typing import NamedTuple
 
-from numpy import int32, int64, uint64
+from numpy import bool_, int32, int64, uint64
 
 from refnet.cuda.runtime.dialect import (
     Buffer,
@@ -79,7 +79,7 @@ def column_of(values: Registers, row: Row, tile: int, k: int) -> int:
 
 
 @device_function
-def owns(values: Registers, row: Row, tile: int, k: int) -> bool:
+def owns(values: Registers, row: Row, tile: int, k: int) -> bool_:
     """Whether values[k] stands for a column of the row, and not for padding."""
     # Put this way, all but the last comparison is the same for every k and is computed once.
     ahead = row.n - column_of(values, row, tile, 0) if row.exists else 0

@@ -1,0 +1,3 @@
+from refnet.cli import app
+
+app(prog_name="refnet")

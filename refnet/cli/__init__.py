@@ -1,0 +1,18 @@
+"""The `refnet` command: one file a subcommand, which parses, calls the library and prints."""
+
+import typer
+
+from refnet.cli.info import info
+from refnet.cli.parity import parity
+from refnet.cli.train import train
+
+__all__ = ["app"]
+
+app = typer.Typer(
+    help="Neural-network layers in readable NumPy and in tuned CUDA kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train, parity, info):
+    app.command()(command)

@@ -1,0 +1,61 @@
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from refnet.cli.terminal import fail, out, progress_bar, start_executor
+from refnet.testing import Comparison, check_parity
+from refnet.testing.cases import cases
+
+
+class Dtype(StrEnum):
+    float16 = "float16"
+    float32 = "float32"
+    float64 = "float64"
+
+
+def parity(
+    layers: Annotated[
+        list[str] | None, typer.Argument(metavar="[LAYER]...", help="Registry names; all if none.")
+    ] = None,
+    dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = Dtype.float32,
+) -> None:
+    """Compare the CUDA kernels with NumPy, forward and backward. Exits with 1 on a mismatch."""
+    known = list(dict.fromkeys(case.name for case in cases()))
+    for name in layers or ():
+        if name not in known:
+            fail(f"there is no layer {name!r}; choose from {', '.join(known)}")
+    executor = start_executor()
+    tiny = executor == "simulator"
+    if tiny:
+        out.print("The simulator is slow, so this is a smaller job: the inputs are tiny.")
+
+    table = Table("layer", "case", "input", "forward", "backward", box=box.SIMPLE_HEAD)
+    reports = []
+    with progress_bar() as progress:
+        chosen = [case for case in cases(tiny) if case.name in (layers or known)]
+        for case in progress.track(chosen, description="checking"):
+            layer, inputs = case.build(dtype.value)
+            reports.append(check_parity(layer, *inputs))
+            output, *gradients = reports[-1].comparisons
+            shape = "×".join(map(str, inputs[0].shape))
+            table.add_row(case.name, case.note, shape, _verdict([output]), _verdict(gradients))
+
+    out.print(f"cuda ({executor}) against cpu, in {dtype.value}")
+    out.print("Each figure is the worst error as a share of what rounding allows.")
+    out.print(table)
+    failed = [report for report in reports if not report.ok]
+    for report in failed:
+        typer.echo(f"{report}\n")
+    out.print(f"{len(reports) - len(failed)} of {len(reports)} cases agree.")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _verdict(comparisons: list[Comparison]) -> Text:
+    worst = max(comparisons, key=lambda comparison: comparison.ratio)
+    if worst.ok:
+        return Text(f"ok {worst.ratio:.2f}", "green")
+    return Text(f"FAILED {worst.ratio:.2g}", "bold red")

@@ -1,0 +1,30 @@
+"""What the subcommands share: results go to standard output, progress and errors to the other."""
+
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from refnet.cuda import executor
+from refnet.cuda.runtime.choice import ExecutorError
+
+out = Console(markup=False, highlight=False, emoji=False)
+
+
+def progress_bar() -> Progress:
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=Console(stderr=True))
+
+
+def fail(message: str) -> NoReturn:
+    """Stop with status 2, which leaves 1 to mean a mismatch."""
+    typer.echo(f"error: {message}", err=True)
+    raise typer.Exit(2)
+
+
+def start_executor() -> str:
+    try:
+        return executor()
+    except ExecutorError as error:
+        fail(str(error))

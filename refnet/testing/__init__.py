@@ -1,0 +1,7 @@
+"""Checks for any layer, your own included."""
+
+from refnet.testing.gradients import check_gradients
+from refnet.testing.parity import check_parity
+from refnet.testing.report import Comparison, Report
+
+__all__ = ["Comparison", "Report", "check_gradients", "check_parity"]

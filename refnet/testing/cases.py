@@ -1,0 +1,102 @@
+"""Examples of every built-in layer, with inputs: what `refnet parity` and the tests go through."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refnet.layers.base import Layer
+from refnet.layers.checks import Shape
+from refnet.layers.reduction import OPS
+from refnet.layers.registry import create
+
+
+@dataclass(frozen=True)
+class Labels:
+    """An input of class indices, where a plain shape stands for normal random numbers."""
+
+    shape: Shape
+    classes: int
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # in the registry
+    note: str
+    options: dict[str, Any]
+    inputs: tuple[Shape | Labels, ...]
+
+    def build(self, dtype: DTypeLike) -> tuple[Layer, tuple[np.ndarray, ...]]:
+        """The layer and its inputs, the same each time."""
+        rng = np.random.default_rng(0)
+        layer = create(self.name, **self.options).astype(dtype)
+        # Biases start at 0 and scales at 1, and either would hide a kernel that leaves them out.
+        layer.load_params({name: rng.normal(0, 0.5, p.shape) for name, p in layer.params.items()})
+        inputs = tuple(
+            rng.integers(0, spec.classes, spec.shape)
+            if isinstance(spec, Labels)
+            else rng.normal(0, 2, spec).astype(dtype)
+            for spec in self.inputs
+        )
+        return layer, inputs
+
+
+def cases(tiny: bool = False) -> list[Case]:
+    """With `tiny`, sizes that the simulator can manage."""
+    return list(_cases(3, 12) if tiny else _cases(37, 300))
+
+
+def _cases(rows: int, cols: int) -> Iterator[Case]:
+    def case(name: str, note: str, *inputs: Shape | Labels, **options: Any) -> Case:
+        return Case(name, note, options, inputs)
+
+    matrix, cube = (rows, cols), (2, rows, 5)
+    for name in ("softmax", "log_softmax"):
+        yield case(name, "last axis", matrix)
+        yield case(name, "middle axis", cube, axis=1)
+
+    loss = partial(case, "softmax_cross_entropy")
+    yield loss("labels", matrix, Labels((rows,), cols))
+    yield loss("dense target", matrix, matrix, normalization="batch_size")
+    yield loss(
+        "all options",
+        cube,
+        Labels((2, 5), 3),
+        axis=1,
+        ignore_label=1,
+        loss_weight=0.5,
+        class_weight=np.linspace(0.5, 2, rows),
+        label_smoothing=0.1,
+    )
+
+    for op in OPS:
+        yield case("reduction", op, matrix, op=op, axis=1, coeff=-1.5)
+    yield case("reduction", "middle axis", cube, op="max", axis=1, end_axis=1)
+
+    yield case("linear", "matrix", matrix, in_features=cols, out_features=rows + 2)
+    yield case(
+        "linear", "flattening", cube, in_features=5 * rows, out_features=4, axis=1, bias=False
+    )
+    yield case("layer_norm", "affine", matrix, normalized_shape=cols)
+    yield case("layer_norm", "two axes", cube, normalized_shape=(rows, 5), affine=False)
+    for name in ("relu", "sigmoid", "tanh"):
+        yield case(name, "", cube)
+    yield case("elu", "", cube, alpha=0.7)
+    yield case("dropout", "", cube, p=0.3)
+    yield case("glu", "", cube, features=5)
+    yield case("grn", "plain", cube, input_dim=5, hidden_dim=7, output_dim=5, activation="relu")
+    yield case(
+        "grn",
+        "skip, context",
+        cube,
+        (2, 3),
+        input_dim=5,
+        hidden_dim=6,
+        output_dim=8,
+        context_dim=3,
+        dropout=0.25,
+        affine=True,
+    )

@@ -1,0 +1,52 @@
+"""Running a layer forward and backward, and naming what comes out."""
+
+from typing import Any
+
+import numpy as np
+
+from refnet.cuda import DeviceArray
+from refnet.layers.base import Layer
+
+Results = dict[str, np.ndarray]
+
+OUTPUT = "output"
+
+
+def input_gradient(position: int) -> str:
+    return f"d input {position}"
+
+
+def param_gradient(name: str) -> str:
+    return f"d {name}"
+
+
+def check_is_layer(caller: str, layer: Any) -> None:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{caller}: layer is {layer!r}; expected a refnet.Layer")
+
+
+def on_host(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs)
+
+
+def random_gradient(y: Any) -> np.ndarray:
+    """A dy of either sign with no element near 0, which would hide an error."""
+    rng, y = np.random.default_rng(0), np.asarray(y)
+    return np.asarray(rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape), y.dtype)
+
+
+def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) -> Results:
+    """The output and every gradient, on the host."""
+    y, cache = layer.forward(*inputs, **options)
+    results = {OUTPUT: np.array(y)}
+    if y.shape != dy.shape:  # a backward pass would only raise, and hide this
+        return results
+
+    dinputs, grads = layer.backward(dy, cache)
+    if not isinstance(dinputs, tuple | list) or len(dinputs) != len(inputs):
+        raise TypeError(
+            f"{type(layer).__name__}: backward must return a tuple with one entry for each of the "
+            f"{len(inputs)} inputs (None for labels), and then a dict"
+        )
+    results |= {input_gradient(i): np.array(dx) for i, dx in enumerate(dinputs) if dx is not None}
+    return results | {param_gradient(name): np.array(grad) for name, grad in grads.items()}
