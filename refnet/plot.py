@@ -5,6 +5,7 @@ from itertools import cycle
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -35,9 +36,9 @@ def loss_curves(losses: Mapping[str, Sequence[float]], ax: Axes | None = None) -
 
 
 def gradient_norms(
-    norms: Mapping[str, Mapping[str, Sequence[float]]], ax: Axes | None = None
+    norms: Mapping[str, Mapping[str, Sequence[float]]], ax: Axes | None = None, points: int = 16
 ) -> Axes:
-    """The norm of each layer's gradient at each step: norms[run][layer][step]."""
+    """The norm of each layer's gradient, norms[run][layer][step], averaged down to `points`."""
     ax = ax or plt.subplots()[1]
     layers = list(dict.fromkeys(layer for run in norms.values() for layer in run))
     styles = _styles(len(norms))
@@ -47,14 +48,17 @@ def gradient_norms(
         color, marker = _COLORS[position % len(_COLORS)], _MARKERS[position % len(_MARKERS)]
         for run, style in zip(norms.values(), styles, strict=True):
             if layer in run:
-                every = max(1, len(run[layer]) // 6)
-                marks = {"marker": marker, "markersize": 5, "markevery": (position % every, every)}
-                ax.plot(run[layer], color=color, **marks, **style)  # type: ignore[arg-type]
+                steps, means = (_average(v, points) for v in (range(len(run[layer])), run[layer]))
+                ax.plot(steps, means, color=color, marker=marker, markersize=4, **style)
         keys.append(Line2D([], [], color=color, marker=marker, markersize=5))
     keys += [Line2D([], [], color="black", **style) for style in styles]
     placement = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     _label(ax, "Gradient norm by layer", "L2 norm", keys, [*layers, *norms], **placement)
     return ax
+
+
+def _average(values: Sequence[float], points: int) -> list[float]:
+    return [part.mean() for part in np.array_split(values, points) if part.size]
 
 
 def _styles(runs: int) -> list[dict[str, Any]]:

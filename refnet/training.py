@@ -25,7 +25,7 @@ class Job:
     test_images: int | None = None  # None for all
 
 
-FULL_JOB = Job(width=32, batch_size=128, steps=120, lr=0.02)
+FULL_JOB = Job(width=32, batch_size=128, steps=80, lr=0.02)
 SMALL_JOB = Job(width=8, batch_size=32, steps=10, lr=0.05, test_images=96)  # for the simulator
 
 

@@ -8,6 +8,7 @@ class has in the loss. With p = softmax(logits), the loss at one position and it
 
 import numpy as np
 
+from refnet.cpu.log_softmax import log_of_total
 from refnet.cpu.runtime import Array, row_max, row_sum
 
 __all__ = ["cross_entropy_backward", "cross_entropy_forward"]
@@ -30,7 +31,7 @@ def cross_entropy_forward(
     mass = _mass(logits, target, class_weight, smoothing)
     total_mass = row_sum(mass)
     peak = row_max(logits)
-    log_total = np.log(row_sum(np.exp(logits - peak)))
+    log_total = log_of_total(logits - peak)
     losses = row_sum(_weigh(mass, (peak - logits) + log_total))
 
     counts = np.ones_like(losses)

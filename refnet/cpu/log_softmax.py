@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_max, row_sum
+from refnet.cpu.runtime import Array, row_count, row_max, row_sum
 
 __all__ = ["log_softmax_backward", "log_softmax_forward"]
 
@@ -14,8 +14,19 @@ def log_softmax_forward(x: Array) -> Array:
     """
     peak = row_max(x)
     shifted = x - peak
-    log_total = np.log(row_sum(np.exp(shifted)))
-    return shifted - log_total
+    return shifted - log_of_total(shifted)
+
+
+def log_of_total(shifted: Array) -> Array:
+    """log(sum(exp(shifted))), right to the last digits even when it is nearly 0.
+
+    Each peak adds exactly 1, and 1 + 1e-8 is 1 in float32. So the ones are counted apart from the
+    rest, and log1p adds the first of them.
+    """
+    at_peak = shifted == 0
+    ones = row_count(at_peak, shifted.dtype)
+    rest = row_sum(np.where(at_peak, 0, np.exp(shifted)))
+    return np.log1p((ones - 1) + rest)
 
 
 def log_softmax_backward(dy: Array, y: Array) -> Array:

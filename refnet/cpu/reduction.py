@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_max, row_sum
+from refnet.cpu.runtime import Array, row_count, row_max, row_sum
 
 __all__ = ["reduction_backward", "reduction_forward"]
 
@@ -29,8 +29,8 @@ def reduction_backward(dy: Array, x: Array, y: Array, op: str, coeff: float) -> 
     sharers: Array | int = x.shape[1] if op == "mean" else 1
     if op in ("min", "max"):
         extreme = y if coeff == 1 else reduction_forward(x, op, 1.0)
-        slope = np.equal(x, extreme, out=np.empty_like(x))
-        sharers = row_sum(slope)
+        slope = x == extreme
+        sharers = row_count(slope, x.dtype)
     elif op == "asum":
         slope = np.sign(x)
     elif op == "sumsq":

@@ -1,4 +1,4 @@
-"""What is not maths: sums and maxima along a row, which is axis 1 of every folded array."""
+"""What is not maths: sums, maxima and counts along a row, which is axis 1 of every folded array."""
 
 import numpy as np
 
@@ -20,3 +20,8 @@ def row_sum(x: Array) -> Array:
 def row_max(x: Array) -> Array:
     """The maximum over axis 1, kept with size 1."""
     return x.max(axis=1, keepdims=True, initial=-np.inf)
+
+
+def row_count(mask: Array, dtype: np.dtype) -> Array:
+    """How many are true along axis 1, kept with size 1, as floats."""
+    return np.count_nonzero(mask, axis=1, keepdims=True).astype(dtype)

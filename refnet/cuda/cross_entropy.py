@@ -14,6 +14,7 @@ from typing import Any
 from numpy import int32, int64
 
 from refnet._dtypes import compute_type
+from refnet.cuda.log_softmax import add_to_tally, empty_tally, log_of_total
 from refnet.cuda.reduction import sum_rows
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.dialect import Buffer, Real, Registers, cuda, device_function, math
@@ -29,8 +30,7 @@ from refnet.cuda.runtime.rows import (
     store_row,
     write_scalar,
 )
-from refnet.cuda.runtime.teams import own_sum, team_sum
-from refnet.cuda.softmax import finish_online, start_online, update_online
+from refnet.cuda.runtime.teams import own_sum, team_max, team_sum
 
 __all__ = ["cross_entropy_backward", "cross_entropy_forward"]
 
@@ -102,22 +102,22 @@ def _forward(real: Real, per_thread: int, pack: int, dense: bool) -> Kernel:
         my_logits = cuda.local.array(per_thread, real)
         mass = cuda.local.array(per_thread, real)
 
-        # Online softmax, which also carries gap = sum(mass * (peak - logits)) as the peak rises.
-        my_peak, my_total = start_online(my_logits)
+        # Beside the tally goes gap = sum(mass * (peak - logits)), which grows when the peak does.
+        mine = empty_tally(my_logits)
         my_mass, my_gap = real(0), real(0)
         for tile in range(row.tiles):
             load_row(my_logits, logits, row, tile, real(-math.inf))
             load_mass(mass, target, class_weight, weighted, smoothing, row, tile)
-            new_peak, my_total = update_online(my_peak, my_total, my_logits)
-            added = _weigh(my_mass, new_peak - my_peak)
+            old_peak, mine = mine.peak, add_to_tally(mine, my_logits)
+            added = _weigh(my_mass, mine.peak - old_peak)
             for k in range(per_thread):
-                added += _weigh(mass[k], new_peak - my_logits[k])
-            my_peak, my_mass, my_gap = new_peak, my_mass + own_sum(mass), my_gap + added
+                added += _weigh(mass[k], mine.peak - my_logits[k])
+            my_mass, my_gap = my_mass + own_sum(mass), my_gap + added
 
         total_mass = team_sum(my_mass, row)
-        peak, total = finish_online(my_peak, my_total, row)
-        log_total = math.log(total)
-        gap = team_sum(my_gap + _weigh(my_mass, peak - my_peak), row)
+        peak = team_max(mine.peak, row)
+        log_total = log_of_total(mine, peak, row)
+        gap = team_sum(my_gap + _weigh(my_mass, peak - mine.peak), row)
 
         write_scalar(losses, row, gap + _weigh(total_mass, log_total))
         write_scalar(peaks, row, peak)

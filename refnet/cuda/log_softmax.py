@@ -1,14 +1,16 @@
 """Log-softmax."""
 
 from functools import cache
+from typing import NamedTuple
+
+import numpy as np
 
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.dialect import Buffer, Real, cuda, math
+from refnet.cuda.runtime.dialect import Buffer, Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.layout import MAX_THREADS, Layout, plan_rows
-from refnet.cuda.runtime.rows import find_row, load_row, store_row
-from refnet.cuda.runtime.teams import own_sum, row_max, team_sum
-from refnet.cuda.softmax import stream_peak_and_total
+from refnet.cuda.runtime.rows import Row, find_row, load_row, store_row
+from refnet.cuda.runtime.teams import own_max, own_sum, team_max, team_sum
 
 __all__ = ["log_softmax_backward", "log_softmax_forward"]
 
@@ -19,48 +21,80 @@ def log_softmax_forward(x: DeviceArray) -> DeviceArray:
     x, y: (outer, n, inner); the maximum and the sum run over n.
     """
     y = empty_like(x)
-    plan = plan_rows(x.shape, x.dtype, registers=32)
-    plan.launch(_forward_streamed if plan.streamed else _forward_in_registers, x, y)
+    plan_rows(x.shape, x.dtype, registers=32).launch(_forward, x, y)
     return y
 
 
 @cache
-def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
-    @cuda.jit(launch_bounds=MAX_THREADS)
-    def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
-        row = find_row(layout, pack)
-        values = cuda.local.array(per_thread, real)
-        load_row(values, x, row, 0, real(-math.inf))
-
-        peak = row_max(values, row)
-        my_total = real(0)
-        for k in range(per_thread):
-            values[k] -= peak
-            my_total += math.exp(values[k])
-        log_total = math.log(team_sum(my_total, row))
-        for k in range(per_thread):
-            values[k] -= log_total
-        store_row(y, values, row, 0)
-
-    return kernel
-
-
-@cache
-def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
+def _forward(real: Real, per_thread: int, pack: int) -> Kernel:
     @cuda.jit(launch_bounds=MAX_THREADS)
     def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
         row = find_row(layout, pack)
         values = cuda.local.array(per_thread, real)
 
-        peak, total = stream_peak_and_total(values, x, row)
-        log_total = math.log(total)
+        mine = empty_tally(values)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, real(0))
+            load_row(values, x, row, tile, real(-math.inf))
+            mine = add_to_tally(mine, values)
+        peak = team_max(mine.peak, row)
+        log_total = log_of_total(mine, peak, row)
+
+        for tile in range(row.tiles):
+            if row.tiles > 1:  # otherwise the row is still in the registers
+                load_row(values, x, row, tile, real(0))
             for k in range(per_thread):
                 values[k] = (values[k] - peak) - log_total
             store_row(y, values, row, tile)
 
     return kernel
+
+
+class Tally(NamedTuple):
+    """The values that a thread has seen so far: sum(exp(values - peak)) is ones + rest."""
+
+    peak: Real
+    ones: Real
+    rest: Real
+
+
+@device_function
+def empty_tally(values: Registers) -> Tally:
+    zero = values.dtype.type(0)
+    return Tally(np.finfo(values.dtype).min, zero, zero)  # not -inf, since -inf - -inf is NaN
+
+
+@device_function
+def _rebase(tally: Tally, peak: Real) -> Tally:
+    """The same tally, measured from a peak that may be higher."""
+    if peak == tally.peak:
+        return tally
+    return Tally(peak, type(peak)(0), (tally.ones + tally.rest) * math.exp(tally.peak - peak))
+
+
+@device_function
+def add_to_tally(tally: Tally, values: Registers) -> Tally:
+    real = values.dtype.type
+    peak, ones, rest = _rebase(tally, max(tally.peak, own_max(values)))
+    added = real(0)
+    for k in range(len(values)):
+        shifted = values[k] - peak
+        term = math.exp(shifted)
+        ones += real(1) if shifted == real(0) else real(0)
+        added += real(0) if shifted == real(0) else term
+    return Tally(peak, ones, rest + added)
+
+
+@device_function
+def log_of_total(mine: Tally, peak: Real, row: Row) -> Real:
+    """log(sum(exp(shifted))), right to the last digits even when it is nearly 0.
+
+    Each peak adds exactly 1, and 1 + 1e-8 is 1 in float32. So the ones are counted apart from the
+    rest, and log1p adds the first of them.
+    """
+    mine = _rebase(mine, peak)
+    ones = team_sum(mine.ones, row)
+    rest = team_sum(mine.rest, row)
+    return math.log1p((ones - type(ones)(1)) + rest)
 
 
 def log_softmax_backward(dy: DeviceArray, y: DeviceArray) -> DeviceArray:

@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.dialect import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.runtime.dialect import Buffer, Real, cuda, math
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.layout import MAX_THREADS, Layout, plan_rows
-from refnet.cuda.runtime.rows import Row, find_row, load_row, store_row
-from refnet.cuda.runtime.teams import own_max, row_max, row_sum, team_max, team_sum
+from refnet.cuda.runtime.rows import find_row, load_row, store_row
+from refnet.cuda.runtime.teams import own_max, own_sum, row_max, row_sum, team_max, team_sum
 
 __all__ = ["softmax_backward", "softmax_forward"]
 
@@ -46,13 +46,26 @@ def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
 
 @cache
 def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
+    lowest = np.finfo(real).min  # not -inf: on a masked stretch, -inf - -inf would be NaN
+
     @cuda.jit(launch_bounds=MAX_THREADS)
     def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
         row = find_row(layout, pack)
         values = cuda.local.array(per_thread, real)
 
-        peak, total = stream_peak_and_total(values, x, row)
-        scale = real(1) / total
+        # "Online" softmax finds the peak and the total in one read: when a tile raises the peak,
+        # the total so far shrinks to match.
+        my_peak, my_total = lowest, real(0)
+        for tile in range(row.tiles):
+            load_row(values, x, row, tile, real(-math.inf))
+            new_peak = max(my_peak, own_max(values))
+            for k in range(per_thread):
+                values[k] = math.exp(values[k] - new_peak)
+            my_total = my_total * math.exp(my_peak - new_peak) + own_sum(values)
+            my_peak = new_peak
+        peak = team_max(my_peak, row)
+        scale = real(1) / team_sum(my_total * math.exp(my_peak - peak), row)
+
         for tile in range(row.tiles):
             load_row(values, x, row, tile, real(0))
             for k in range(per_thread):
@@ -60,38 +73,6 @@ def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
             store_row(y, values, row, tile)
 
     return kernel
-
-
-@device_function
-def stream_peak_and_total(values: Registers, x: Buffer, row: Row) -> tuple[Real, Real]:
-    """max(x) and sum(exp(x - max(x))) in one read of the row: "online" softmax."""
-    my_peak, my_total = start_online(values)
-    for tile in range(row.tiles):
-        load_row(values, x, row, tile, -math.inf)
-        my_peak, my_total = update_online(my_peak, my_total, values)
-    return finish_online(my_peak, my_total, row)
-
-
-@device_function
-def start_online(values: Registers) -> tuple[Real, Real]:
-    # The lowest finite number, not -inf: on a masked stretch, -inf - -inf would be NaN.
-    return np.finfo(values.dtype).min, values.dtype.type(0)
-
-
-@device_function
-def update_online(peak: Real, total: Real, values: Registers) -> tuple[Real, Real]:
-    """Take in more values. If they raise the peak, the total so far shrinks to match."""
-    new_peak = max(peak, own_max(values))
-    added = type(total)(0)
-    for k in range(len(values)):
-        added += math.exp(values[k] - new_peak)
-    return new_peak, total * math.exp(peak - new_peak) + added
-
-
-@device_function
-def finish_online(my_peak: Real, my_total: Real, row: Row) -> tuple[Real, Real]:
-    peak = team_max(my_peak, row)
-    return peak, team_sum(my_total * math.exp(my_peak - peak), row)
 
 
 def softmax_backward(dy: DeviceArray, y: DeviceArray) -> DeviceArray:

@@ -17,7 +17,7 @@ WARP = 32
 
 # NumPy's functions keep float32 and, like a GPU, answer log(0) and exp(1000) without raising.
 math = SimpleNamespace(
-    inf=np.inf, exp=np.exp, expm1=np.expm1, fabs=np.abs, log=np.log, sqrt=np.sqrt, tanh=np.tanh
+    inf=np.inf, exp=np.exp, expm1=np.expm1, fabs=np.abs, log1p=np.log1p, sqrt=np.sqrt, tanh=np.tanh
 )
 
 
