@@ -29,7 +29,8 @@ class _Optimizer:
 
     def __init__(self, layer: Layer, lr: float) -> None:
         if not isinstance(layer, Layer):
-            raise TypeError(complaint(self, "layer", f"is a {type(layer).__name__}", "a Layer"))
+            came = "is a dict" if isinstance(layer, dict) else f"is a {type(layer).__name__}"
+            raise TypeError(complaint(self, "layer", came, "a Layer"))
         self.layer = layer
         self.lr = checks.not_negative(self, "lr", lr)
         self._steps = 0

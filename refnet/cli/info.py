@@ -4,8 +4,8 @@ from importlib import metadata
 import typer
 
 import refnet
-from refnet.cli.terminal import fail
-from refnet.cuda.runtime.choice import EXECUTORS, ExecutorError, executor, obstacle
+from refnet.cli.terminal import start_executor
+from refnet.cuda.runtime.choice import EXECUTORS, obstacle
 
 
 def info() -> None:
@@ -18,15 +18,10 @@ def info() -> None:
         except metadata.PackageNotFoundError:
             _line(package, "not installed")
 
-    # Asked first: once the simulator has been chosen, that choice is all that is in the way.
-    obstacles = {name: obstacle(name) for name in ("gpu", "emulator")}
-    try:
-        chosen = executor()
-    except ExecutorError as error:
-        fail(str(error))
+    chosen = start_executor()
     _line("executor", f"{chosen}: {EXECUTORS[chosen]}")
     for better in list(EXECUTORS)[: list(EXECUTORS).index(chosen)]:
-        _line(f"no {better}", obstacles[better] or f"available, but REFNET_EXECUTOR is {chosen}")
+        _line(f"no {better}", obstacle(better) or f"available, but REFNET_EXECUTOR is {chosen}")
     if chosen == "emulator":
         from refnet.emulator.cache import cache_folder
 

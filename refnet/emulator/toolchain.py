@@ -19,8 +19,7 @@ def prepare_numba() -> None:
     """Let numba-cuda compile under NumPy 2.5, and launch small grids without a warning."""
     from numba import cuda
 
-    if not hasattr(np, "row_stack"):  # removed from NumPy, but numba-cuda still looks it up
-        np.vstack = np.vstack
+    vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy, but numba-cuda looks it up
     cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 

@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from refnet._dtypes import STORAGE_TYPES
 from refnet.cuda import DeviceArray, executor
 from refnet.layers import checks
 from refnet.layers.backends import CPU, Backend, Tensor, backend_named
@@ -167,10 +166,7 @@ class Layer:
 
     def astype(self, dtype: DTypeLike) -> Self:
         """A copy whose parameters are stored as float16, float32 or float64."""
-        if dtype is None or dtype not in STORAGE_TYPES:
-            expected = "float16, float32 or float64"
-            raise TypeError(complaint(self, "dtype", f"is {dtype!r}", expected))
-        return self._converted(self.backend, np.dtype(dtype))
+        return self._converted(self.backend, checks.storage_type(self, dtype))
 
     def _converted(self, backend: Backend, dtype: np.dtype | None) -> Self:
         params = self.params

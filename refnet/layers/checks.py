@@ -1,11 +1,14 @@
 """Checks of options and shapes. A message says what came, and what was expected."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
+
+from refnet._dtypes import STORAGE_TYPES
 
 Shape = tuple[int, ...]
 
@@ -56,6 +59,13 @@ def choice(owner: object, name: str, value: Any, choices: Collection[str]) -> st
         expected = f"one of {', '.join(map(repr, choices))}"
         raise ValueError(complaint(owner, name, f"is {value!r}", expected))
     return value
+
+
+def storage_type(owner: object, value: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if value is not None and np.dtype(value) in STORAGE_TYPES:
+            return np.dtype(value)
+    raise TypeError(complaint(owner, "dtype", f"is {value!r}", "float16, float32 or float64"))
 
 
 def shape(owner: object, name: str, value: Any) -> Shape:

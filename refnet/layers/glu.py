@@ -6,7 +6,7 @@ from refnet.layers.activation import ActivationCache
 from refnet.layers.backends import Tensor
 from refnet.layers.base import Backward, Layer, nested
 from refnet.layers.checks import Shape
-from refnet.layers.initializers import Initializer, Seed, generator
+from refnet.layers.initializers import Initializer, Seed, options_for_children
 from refnet.layers.linear import Linear, LinearCache
 from refnet.layers.registry import register
 from refnet.layers.sigmoid import Sigmoid
@@ -33,8 +33,7 @@ class GLU(Layer):
         seed: Seed = None,
     ) -> None:
         self.features = checks.integer(self, "features", features, least=1)
-        rng = generator(self, seed)
-        init: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init, "seed": rng}
+        init = options_for_children(self, weight_init, bias_init, seed)
         self.gate = Linear(features, features, **init)
         self.sigmoid = Sigmoid()
         self.value = Linear(features, features, **init)

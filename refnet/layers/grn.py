@@ -10,7 +10,7 @@ from refnet.layers.checks import Shape, complaint
 from refnet.layers.dropout import Dropout, DropoutCache
 from refnet.layers.elu import ELU
 from refnet.layers.glu import GLU, GLUCache
-from refnet.layers.initializers import Initializer, Seed, generator
+from refnet.layers.initializers import Initializer, Seed, options_for_children
 from refnet.layers.layer_norm import LayerNorm, LayerNormCache
 from refnet.layers.linear import Linear, LinearCache
 from refnet.layers.registry import register
@@ -74,8 +74,7 @@ class GatedResidualNetwork(Layer):
                 stacklevel=2,
             )
 
-        rng = generator(self, seed)
-        init: dict[str, Any] = {"weight_init": weight_init, "bias_init": bias_init, "seed": rng}
+        init = options_for_children(self, weight_init, bias_init, seed)
         self.skip = Linear(input_dim, output_dim, **init) if input_dim != output_dim else None
         self.fc1 = Linear(input_dim, hidden_dim, **init)
         self.context = Linear(context_dim, hidden_dim, bias=False, **init) if context_dim else None

@@ -46,6 +46,9 @@ class EmulatorDriver:
     def download(self, buffer: Buffer) -> np.ndarray:
         return buffer.copy()
 
+    def borrow(self, interface: dict[str, Any], owner: object) -> Buffer:
+        raise TypeError("is in a GPU's memory; expected a host array, since this is the emulator")
+
     def prepare(self, kernel: Any) -> Any:
         from refnet.emulator import emulate
 

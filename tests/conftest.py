@@ -1,0 +1,55 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,  # the first example of a kind waits for the compiler
+    max_examples=20,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+# Two workers on two cores gain nothing from more threads, and subprocesses inherit this.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["float16", "float32", "float64"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch of a refnet kernel as (kernel, configuration, arguments). They still run."""
+    from refnet.cuda.runtime.drivers import driver
+
+    seen, prepare = [], driver().prepare
+
+    class Recorder:
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def __getitem__(self, configuration):
+            def launch(*args):
+                seen.append((self.kernel, configuration, args))
+                prepare(self.kernel)[configuration](*args)
+
+            return launch
+
+    monkeypatch.setattr(driver(), "prepare", Recorder)
+    return seen

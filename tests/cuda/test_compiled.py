@@ -1,0 +1,50 @@
+"""What the compiler makes of the kernels."""
+
+import re
+
+import numpy as np
+import pytest
+
+import refnet
+from refnet.emulator import toolchain
+from refnet.emulator.cache import cached_ptx
+from refnet.emulator.fingerprint import fingerprint
+from refnet.testing.cases import cases
+from tests.helpers import run
+
+
+def compiled(launches):
+    variants = {(kernel, tuple(map(toolchain.type_of, args))) for kernel, _, args in launches}
+    return {variant: cached_ptx(*variant) for variant in variants}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_no_float64_no_local_memory_and_no_float_atomics(dtype, launches):
+    for case in cases():
+        layer, inputs = case.build(dtype)
+        run(layer.on("cuda"), *inputs, train=True)
+    for (kernel, _), ptx in compiled(launches).items():
+        assert not re.findall(r"\.f64|\.local|\batom\.|\bred\.", ptx), kernel.py_func
+
+
+@pytest.mark.parametrize(
+    "layer", [refnet.Softmax(), refnet.Tanh(), refnet.LayerNorm(1024)], ids=repr
+)
+def test_aligned_rows_move_128_bits_at_a_time(layer, dtype, launches):
+    layer.astype(dtype).on("cuda")(np.ones((2, 1024), dtype))
+    (ptx,) = compiled(launches).values()
+    for opcode in ("ld", "st"):
+        assert re.search(rf"{opcode}\.global\.(v4\.[fub]32|v2\.[fb]64)", ptx)
+
+
+def test_cross_entropy_stores_nothing_as_large_as_its_logits(launches):
+    refnet.SoftmaxCrossEntropy().on("cuda")(np.ones((4, 1000), np.float32), [0, 1, 2, 3])
+    sizes = [arg.size for _, _, args in launches for arg in args if getattr(arg, "ndim", 0)]
+    assert [size for size in sizes if size > 4] == [4000]
+
+
+def test_every_kernel_can_be_cached(launches):
+    for case in cases(tiny=True):
+        layer, inputs = case.build("float32")
+        run(layer.on("cuda"), *inputs, train=True)
+    assert all(fingerprint(kernel) for kernel in {kernel for kernel, _, _ in launches})

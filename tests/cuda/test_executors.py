@@ -1,0 +1,82 @@
+"""The choice of executor. Numba fixes its mode on import, so each test has its own process."""
+
+import pytest
+
+from refnet.cuda import executor
+from tests.helpers import python
+
+CHOOSE = "import refnet; print(refnet.cuda.executor()); refnet.ReLU().on('cuda')"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_COMPILER = "import sys; sys.modules['numba_cuda'] = None; "
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "expected"),
+    [
+        ("", NO_GPU, "emulator"),
+        ("from numba import cuda; ", NO_GPU, "emulator"),
+        ("", {"NUMBA_ENABLE_CUDASIM": "1"}, "simulator"),
+        ("import numba; ", {"REFNET_EXECUTOR": "simulator"}, "simulator"),
+        (NO_COMPILER, {}, "simulator"),
+    ],
+)
+def test_the_first_available_is_chosen_and_announced_once(prelude, environment, expected):
+    done = python("-W", "ignore", "-c", prelude + CHOOSE, **environment)
+    assert done.stdout.strip() == expected, done.stderr
+    (notice,) = done.stderr.splitlines()
+    assert f"using the {expected}" in notice
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment", "message"),
+    [
+        ("", {"REFNET_EXECUTOR": "gpu", **NO_GPU}, "no NVIDIA GPU"),
+        ("", {"REFNET_EXECUTOR": "tpu"}, "is 'tpu'; expected gpu, emulator or simulator"),
+        ("", {"REFNET_EXECUTOR": "emulator", "NUMBA_ENABLE_CUDASIM": "1"}, "in simulator mode"),
+        (NO_COMPILER, {"REFNET_EXECUTOR": "emulator"}, 'pip install ".[cu13]"'),
+        ("from numba import cuda; ", {"REFNET_EXECUTOR": "simulator"}, "Move the line"),
+    ],
+)
+def test_a_forced_executor_fails_rather_than_fall_back(prelude, environment, message):
+    done = python("-c", prelude + CHOOSE, **environment)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("dtype", "prelude"), [("float32", NO_COMPILER), ("float16", ""), ("float64", "")]
+)
+def test_every_layer_on_the_simulator(dtype, prelude):
+    """Without the compiler it is Numba's own simulator, and with it numba-cuda's."""
+    script = f"{prelude}from refnet.cli import app; app(['parity', '--dtype', '{dtype}'])"
+    done = python("-c", script, REFNET_EXECUTOR="simulator")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "smaller job" in done.stdout
+    assert f"cuda (simulator) against cpu, in {dtype}" in done.stdout
+
+
+def test_barriers_infinities_and_optimizers_on_the_simulator():
+    script = """
+import numpy as np, refnet
+from refnet.testing import check_parity
+x = np.float32([np.linspace(-1000, 1000, 601), np.full(601, -np.inf)])
+for layer in refnet.Softmax(), refnet.LogSoftmax(), refnet.ELU():
+    check_parity(layer, x).assert_ok()
+layer = refnet.Linear(1, 1, bias=False, weight_init=1).astype("float16").on("cuda")
+refnet.Adam(layer, lr=0.25).step({"weight": refnet.cuda.to_device([[3]])})
+loss = refnet.SoftmaxCrossEntropy().on("cuda")([0, -np.inf], refnet.cuda.to_device(1))
+print(float(layer.params["weight"]), float(loss))
+"""
+    done = python("-W", "error::RuntimeWarning", "-c", script, REFNET_EXECUTOR="simulator")
+    assert done.stdout.split() == ["0.75", "inf"], done.stderr
+
+
+def test_compiling_without_np_row_stack(tmp_path):
+    script = """
+import numpy as np
+vars(np).pop("row_stack", None)
+import refnet
+print(np.asarray(refnet.Softmax().on("cuda")([0, 0])))
+"""
+    done = python("-c", script, REFNET_CACHE_DIR=str(tmp_path), REFNET_EXECUTOR=executor())
+    assert done.stdout.strip() == "[0.5 0.5]", done.stderr

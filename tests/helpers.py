@@ -1,0 +1,42 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(layer, *inputs, dy=None, **options):
+    """The output, the inputs' gradients and the parameters', all on the host. dy defaults to 1."""
+    y, cache = layer.forward(*inputs, **options)
+    dinputs, grads = layer.backward(np.ones(y.shape) if dy is None else dy, cache)
+    return (
+        np.asarray(y),
+        [None if dx is None else np.asarray(dx) for dx in dinputs],
+        {name: np.asarray(grad) for name, grad in grads.items()},
+    )
+
+
+def assert_close(got, expected, rtol=1e-5, atol=0.0):
+    assert np.shape(got) == np.shape(expected)
+    np.testing.assert_allclose(np.asarray(got, np.float64), expected, rtol=rtol, atol=atol)
+
+
+def item(array):
+    return np.asarray(array).item()
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def python(*args, **environment):
+    """Run Python in a new process, in which the executor is still to be chosen."""
+    choosers = ("REFNET_EXECUTOR", "NUMBA_ENABLE_CUDASIM")
+    inherited = {name: value for name, value in os.environ.items() if name not in choosers}
+    env = inherited | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"} | environment
+    return subprocess.run(
+        [sys.executable, *map(str, args)], env=env, capture_output=True, encoding="utf-8"
+    )

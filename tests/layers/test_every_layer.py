@@ -1,0 +1,99 @@
+"""What holds for all layers, over the cases that `refnet parity` uses."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import refnet
+from refnet.testing import check_gradients, check_parity
+from refnet.testing.cases import cases
+from tests.helpers import run
+
+
+def each_case(tiny):
+    return pytest.mark.parametrize("case", cases(tiny), ids=lambda c: f"{c.name}-{c.note}")
+
+
+def flatten(results):
+    y, dinputs, grads = results
+    return [y, *(dx for dx in dinputs if dx is not None), *grads.values()]
+
+
+def assert_same_bits(first, second):
+    for a, b in zip(flatten(first), flatten(second), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def test_every_registered_layer_has_a_case():
+    built_in = {name for name, cls in refnet.LAYERS.items() if cls.__module__.startswith("refnet")}
+    assert {case.name for case in cases()} == built_in
+
+
+@each_case(tiny=False)
+def test_parity(case, dtype):
+    layer, inputs = case.build(dtype)
+    check_parity(layer, *inputs).assert_ok()
+
+
+@each_case(tiny=True)
+def test_gradients(case, device):
+    layer, inputs = case.build("float64")
+    check_gradients(layer.on(device), *inputs).assert_ok()
+
+
+@each_case(tiny=True)
+def test_shapes_dtypes_and_names(case, device):
+    layer, inputs = case.build("float16")
+    layer = layer.on(device)
+    y, cache = layer.forward(*inputs, train=True)
+    dinputs, grads = layer.backward(np.ones(y.shape), cache)
+
+    assert isinstance(y, np.ndarray if device == "cpu" else refnet.cuda.DeviceArray)
+    assert (y.shape, y.dtype) == (layer.output_shape(*(x.shape for x in inputs)), "float16")
+    assert f"{cache._fields[0]}=" in repr(cache)
+    assert len(dinputs) == len(inputs)
+    assert (dinputs[0].shape, dinputs[0].dtype) == (inputs[0].shape, "float16")
+    assert [(name, g.shape, g.dtype) for name, g in grads.items()] == [
+        (name, p.shape, p.dtype) for name, p in layer.params.items()
+    ]
+
+
+@each_case(tiny=True)
+def test_any_memory_layout_gives_the_same_bits_and_no_input_changes(case, device):
+    layer, inputs = case.build("float32")
+    layer = layer.on(device)
+    for x in inputs:
+        x.flags.writeable = False
+    expected = run(layer, *inputs, train=True, seed=5)
+    for disguise in (
+        np.asfortranarray,
+        lambda x: np.repeat(x[::-1], 2, axis=-1)[::-1][..., ::-1][..., ::2][..., ::-1],
+        lambda x: x.astype(x.dtype.newbyteorder()),
+    ):
+        disguised = [disguise(x) for x in inputs]
+        assert all(map(np.array_equal, disguised, inputs))
+        assert_same_bits(run(layer, *disguised, train=True, seed=5), expected)
+
+
+@each_case(tiny=True)
+def test_an_empty_batch(case, device):
+    layer, inputs = case.build("float32")
+    inputs = [x[:0] for x in inputs]
+    y, dinputs, grads = run(layer.on(device), *inputs, train=True)
+    assert y.shape == layer.output_shape(*(x.shape for x in inputs))
+    assert dinputs[0].shape == inputs[0].shape
+    assert not y.any()
+    assert not any(grad.any() for grad in grads.values())
+
+
+@each_case(tiny=True)
+def test_nothing_from_one_call_stays_on_the_layer(case):
+    layer, (x, *others) = case.build("float32")
+    before = pickle.dumps(layer)
+    expected = run(layer, x, *others, train=True, seed=1)
+
+    y, cache = layer.forward(x, *others, train=True, seed=1)
+    layer.forward(x * 3, *others, train=True, seed=2)
+    assert_same_bits((y, *layer.backward(np.ones(y.shape), cache)), expected)
+    assert pickle.dumps(layer) == before

@@ -1,0 +1,92 @@
+import json
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from refnet import GatedResidualNetwork, Linear, ReLU
+from tests.helpers import f32
+
+
+def test_round_trip(tmp_path, device, dtype):
+    saved, loaded = (GatedResidualNetwork(3, 4, 5, seed=s).astype(dtype).on(device) for s in (0, 1))
+    saved.save(tmp_path / "gewichte ü.safetensors")
+    loaded.load(str(tmp_path / "gewichte ü.safetensors"))
+    for name, param in saved.params.items():
+        np.testing.assert_array_equal(np.asarray(loaded.params[name]), param, strict=True)
+
+
+def test_a_file_of_format_1_still_opens():
+    layer = Linear(2, 1)
+    layer.load(Path(__file__).with_name("format_1.safetensors"))
+    assert layer([10, 100]) == 10 * 1.5 - 100 * 2 + 0.25
+
+
+def test_a_layer_without_parameters(tmp_path):
+    ReLU().save(tmp_path / "none")
+    ReLU().load(tmp_path / "none")
+    with pytest.raises(ValueError, match=r"lacks \['weight', 'bias'\]"):
+        Linear(1, 1).load(tmp_path / "none")
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("accident", [KeyboardInterrupt(), OSError(28, "No space left")])
+def test_an_interrupted_save_leaves_the_old_file_whole(tmp_path, monkeypatch, call, accident):
+    path = tmp_path / "weights"
+    Linear(2, 2, seed=0).save(path)
+    before = path.read_bytes()
+
+    def interrupt(*args):
+        raise accident
+
+    monkeypatch.setattr(os, call, interrupt)
+    with pytest.raises(type(accident)):
+        Linear(2, 2, seed=1).save(path)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_saving_keeps_links_and_permissions(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(0o600)
+    link.symlink_to(target)
+    Linear(1, 1).save(link)
+    assert link.is_symlink()
+    assert target.stat().st_size > 0
+    assert target.stat().st_mode & 0o777 == 0o600
+
+
+def test_missing_files_and_folders_are_named(tmp_path):
+    for method in (Linear(1, 1).save, Linear(1, 1).load):
+        with pytest.raises(FileNotFoundError, match=r"nowhere.weights"):
+            method(tmp_path / "nowhere" / "weights")
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b"\xff" * 8 + b[8:]])
+def test_a_damaged_file_is_refused(tmp_path, damage):
+    path = tmp_path / "weights"
+    Linear(1, 1).save(path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match="weights' is not a whole safetensors file"):
+        Linear(1, 1).load(path)
+
+
+def test_a_newer_format_and_an_unknown_dtype_are_refused(tmp_path):
+    path, layer = tmp_path / "weights", Linear(1, 1, bias=False)
+    save_file({"weight": f32([[1]])}, path, metadata={"refnet_format": "2"})
+    with pytest.raises(ValueError, match="a newer refnet wrote it"):
+        layer.load(path)
+
+    header = json.dumps({"weight": {"dtype": "BF16", "shape": [1, 1], "data_offsets": [0, 2]}})
+    path.write_bytes(struct.pack("<Q", len(header)) + header.encode() + b"\x80\x3f")
+    with pytest.raises(TypeError, match="has 'weight' as BF16; expected F16, F32 or F64"):
+        layer.load(path)
+
+
+def test_loading_into_a_narrower_layer_warns(tmp_path):
+    Linear(1, 1).astype("float64").save(tmp_path / "weights")
+    with pytest.warns(UserWarning, match=r"rounded to float32.*astype\(np.float64\)"):
+        Linear(1, 1).load(tmp_path / "weights")

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from refnet import SGD, Adam, Linear, Sequential
+from tests.helpers import assert_close, item
+
+
+def single_weight(device, dtype="float32"):
+    return Linear(1, 1, bias=False, weight_init=1).astype(dtype).on(device)
+
+
+def weights_after(optimizer, gradients):
+    weights = []
+    for gradient in gradients:
+        optimizer.step({"weight": [[gradient]]})
+        weights.append(item(optimizer.layer.params["weight"]))
+    return weights
+
+
+def test_sgd_with_momentum(device, dtype):
+    optimizer = SGD(single_weight(device, dtype), lr=0.25, momentum=0.5)
+    assert weights_after(optimizer, [1, 2, 0]) == [0.75, 0.125, -0.1875]
+
+
+def test_adam(device):
+    # After gradients 2 and -1, the corrected moments are 0.08 / 0.19 and 0.004996 / 0.001999.
+    expected = [0.9, 0.9 - 0.1 * (0.08 / 0.19) / (0.004996 / 0.001999) ** 0.5]
+    assert_close(weights_after(Adam(single_weight(device), lr=0.1), [2, -1]), expected, 1e-6)
+
+
+def test_float16_keeps_master_weights(device):
+    layer = single_weight(device, "float16")
+    weights = weights_after(SGD(layer, lr=2**-14), [1] * 16)  # each an eighth of float16's step
+    assert (weights[0], weights[-1]) == (1, 1 - 2**-10)
+    assert layer.dtype == np.float16
+
+
+def test_weights_loaded_between_steps_are_not_overwritten(device, dtype):
+    layer = single_weight(device, dtype)
+    optimizer = SGD(layer, lr=1)
+    weights_after(optimizer, [1])
+    layer.load_params({"weight": [[10]]})
+    assert weights_after(optimizer, [1]) == [9]
+
+
+def test_a_layer_used_twice_takes_one_step_on_the_summed_gradient(device):
+    shared = single_weight(device)
+    SGD(Sequential(shared, shared), lr=0.125).step({"0.weight": [[1]], "1.weight": [[2]]})
+    assert item(shared.params["weight"]) == 0.625
+
+
+def test_a_cache_keeps_the_weights_of_its_forward_pass(device):
+    layer = single_weight(device)
+    _, cache = layer.forward([3])
+    SGD(layer, lr=1).step({"weight": [[5]]})
+    assert item(layer.backward([1], cache)[0][0]) == 1
+
+
+def test_bad_gradients_change_nothing(device):
+    layer = Linear(1, 1, weight_init=1).on(device)
+    optimizer = Adam(layer)
+    with pytest.raises(
+        ValueError, match=r"Adam: grads\['bias'\] has shape \(2,\); expected \(1,\)"
+    ):
+        optimizer.step({"weight": [[1]], "bias": [1, 1]})
+    with pytest.raises(ValueError, match=r"grads lacks \['bias'\]"):
+        optimizer.step({"weight": [[1]]})
+    assert item(layer.params["weight"]) == 1
