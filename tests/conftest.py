@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from refnet.emulator import sanitize
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -38,18 +40,12 @@ def launches(monkeypatch):
     """Each launch of a refnet kernel as (kernel, configuration, arguments). They still run."""
     from refnet.cuda.runtime.drivers import driver
 
-    seen, prepare = [], driver().prepare
-
-    class Recorder:
-        def __init__(self, kernel):
-            self.kernel = kernel
-
-        def __getitem__(self, configuration):
-            def launch(*args):
-                seen.append((self.kernel, configuration, args))
-                prepare(self.kernel)[configuration](*args)
-
-            return launch
-
-    monkeypatch.setattr(driver(), "prepare", Recorder)
+    seen, launch = [], driver().launch
+    monkeypatch.setattr(driver(), "launch", lambda *call: seen.append(call) or launch(*call))
     return seen
+
+
+@pytest.fixture(autouse=True)
+def _sanitized():
+    with sanitize():
+        yield

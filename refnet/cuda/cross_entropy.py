@@ -124,7 +124,7 @@ def _forward(real: Real, per_thread: int, pack: int, dense: bool) -> Kernel:
         write_scalar(log_totals, row, log_total)
         write_scalar(total_masses, row, total_mass)
         if not dense:
-            label = int64(read_scalar(target, row))
+            label = read_scalar(target, row, int64(0))
             count = real(0) if label < 0 else class_weight[label] if weighted else real(1)
             write_scalar(counts, row, count)
 
@@ -152,7 +152,7 @@ def _mass(real: Real, per_thread: int, dense: bool) -> Any:
             for k in range(per_thread):
                 mass[k] *= kept * t[k] + spread
         else:
-            label = int64(read_scalar(target, row))
+            label = read_scalar(target, row, int64(0))
             hot = slot_of(mass, row, tile, label)
             if label < 0:
                 kept, spread = real(0), real(0)
@@ -235,8 +235,9 @@ def _backward(real: Real, per_thread: int, pack: int, dense: bool) -> Kernel:
         row = find_row(layout, pack)
         values = cuda.local.array(per_thread, real)
         mass = cuda.local.array(per_thread, real)
-        peak, log_total = read_scalar(peaks, row), read_scalar(log_totals, row)
-        total_mass = read_scalar(total_masses, row)
+        peak = read_scalar(peaks, row, real(0))
+        log_total = read_scalar(log_totals, row, real(0))
+        total_mass = read_scalar(total_masses, row, real(0))
         factor = real(dloss[0]) * scale[0]
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):

@@ -253,7 +253,8 @@ def _backward(real: Real, per_thread: int, pack: int) -> Kernel:
                 via_mean = row_sum(dnormal, row) / real(row.n)
                 via_variance = team_sum(_own_dot(dnormal, normal), row) / real(row.n)
             else:
-                via_mean, via_variance = read_scalar(means[0], row), read_scalar(means[1], row)
+                via_mean = read_scalar(means[0], row, real(0))
+                via_variance = read_scalar(means[1], row, real(0))
             for k in range(per_thread):
                 dnormal[k] = rstd * (dnormal[k] - via_mean - normal[k] * via_variance)
             store_row(dx, dnormal, row, tile)
@@ -300,9 +301,11 @@ def _backward_means(real: Real, per_thread: int, pack: int) -> Kernel:
 @device_function
 def _load_normal(normal: Registers, x: Buffer, statistics: Statistics, row: Row, tile: int) -> Real:
     """Normalise a tile of x again, with 0 for padding, and give the row's rstd."""
-    load_row(normal, x, row, tile, 0)
-    mean, residue = read_scalar(statistics[0], row), read_scalar(statistics[1], row)
-    rstd = read_scalar(statistics[2], row)
+    zero = normal.dtype.type(0)
+    load_row(normal, x, row, tile, zero)
+    mean = read_scalar(statistics[0], row, zero)
+    residue = read_scalar(statistics[1], row, zero)
+    rstd = read_scalar(statistics[2], row, zero)
     for k in range(len(normal)):
         if owns(normal, row, tile, k):
             normal[k] = ((normal[k] - mean) - residue) * rstd

@@ -99,7 +99,7 @@ def _forward(real: Real, per_thread: int, pack: int, op: str) -> Kernel:
     ) -> None:
         row = find_row(layout, pack)
         my_x = cuda.local.array(per_thread, real)
-        extreme = real(read_scalar(extremes, row)) if reads_extreme else real(0)
+        extreme = read_scalar(extremes, row, real(0)) if reads_extreme else real(0)
 
         my_result = real(identity)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
@@ -180,8 +180,9 @@ def _backward(real: Real, per_thread: int, pack: int, slope: Any) -> Kernel:
         values = cuda.local.array(per_thread, real)
         extreme = real(0)
         if reads_extreme:
-            extreme, sharers = real(read_scalar(extremes, row)), real(read_scalar(ties, row))
-        share = coeff * real(read_scalar(dy, row)) / sharers
+            extreme = read_scalar(extremes, row, real(0))
+            sharers = read_scalar(ties, row, real(0))
+        share = coeff * read_scalar(dy, row, real(0)) / sharers
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
             load_row(values, x, row, tile, real(0))  # compiled away where the slope is 1

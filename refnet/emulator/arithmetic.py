@@ -1,12 +1,13 @@
 """The instructions that compute a register from registers, each as one function on NumPy arrays."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refnet.emulator import floats
-from refnet.emulator.parser import TYPES, Instruction
+from refnet.emulator.program import TYPES, Instruction
 
 Function = Callable[..., Any]
 
@@ -36,6 +37,10 @@ def _leading_zeros(x: np.ndarray) -> np.ndarray:
     return _count_bits(~x)
 
 
+def _reverse_bits(x: np.ndarray) -> np.ndarray:
+    return np.packbits(np.unpackbits(x.byteswap().view(np.uint8)), bitorder="little").view(x.dtype)
+
+
 # Every operand of these has the instruction's type.
 _PLAIN: dict[str, Function] = {
     "mov": lambda x: x,
@@ -55,6 +60,7 @@ _PLAIN: dict[str, Function] = {
     "not": np.invert,
     "popc": _count_bits,
     "clz": _leading_zeros,
+    "brev": _reverse_bits,
     "copysign": lambda sign, magnitude: np.copysign(magnitude, sign),
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
@@ -114,6 +120,8 @@ def _finished(function: Function, flags: set[str]) -> Function:
 
 
 def _exact(opcode: str, flags: set[str], types: list[np.dtype], arity: int) -> Operation | None:
+    if opcode == "shf" and flags in ({"l", "wrap"}, {"r", "wrap"}):
+        return Operation(partial(_funnel_shift, left="l" in flags), (U32,) * 3)
     if len(flags) > 1:
         return None
     flag, dtype = next(iter(flags), None), types[-1]
@@ -139,6 +147,8 @@ def _exact(opcode: str, flags: set[str], types: list[np.dtype], arity: int) -> O
     if opcode in ("shl", "shr"):
         shift, bits = np.left_shift if opcode == "shl" else np.right_shift, 8 * dtype.itemsize
         return Operation(lambda x, by: shift(x, np.minimum(by, bits).astype(dtype)), (dtype, U32))
+    if opcode == "prmt":
+        return Operation(_permute_bytes, same)
     if opcode == "bfe":
         return Operation(_extract_bits, (dtype, U32, U32))
     if opcode == "bfi":
@@ -178,6 +188,20 @@ def _integer_product(opcode: str, part: str, dtype: np.dtype) -> Operation:
         return Operation(product, (dtype, dtype))
     addend = wide if part == "wide" else dtype
     return Operation(lambda a, b, c: product(a, b) + c, (dtype, dtype, addend))
+
+
+def _funnel_shift(low: np.ndarray, high: np.ndarray, by: np.ndarray, left: bool) -> np.ndarray:
+    both = low.astype(np.uint64) | (high.astype(np.uint64) << 32)
+    return ((both << (by & 31)) >> 32 if left else both >> (by & 31)).astype(U32)
+
+
+def _permute_bytes(a: np.ndarray, b: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    both, result = a.astype(np.uint64) | (b.astype(np.uint64) << 32), np.zeros(1, np.uint64)
+    for place in range(4):
+        choice = choices >> (4 * place)
+        byte = (both >> (8 * (choice & 7))) & 0xFF
+        result = result | (np.where(choice & 8, (byte >> 7) * 0xFF, byte) << (8 * place))
+    return result.astype(U32)
 
 
 def _extract_bits(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:

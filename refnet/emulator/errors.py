@@ -1,10 +1,22 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 class KernelError(RuntimeError):
     """A kernel did something that is a fault on a GPU, or that the emulator cannot run."""
 
 
 class Fault(Exception):
-    """A fault in one lane. The machine adds where it happened, and raises a KernelError."""
+    """What one lane did wrong. The machine adds who and where, and raises a KernelError."""
 
     def __init__(self, message: str, lane: int) -> None:
         super().__init__(message)
         self.lane = lane
+
+
+@contextmanager
+def prefixed(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except KernelError as error:
+        raise KernelError(f"{prefix}: {error}") from None

@@ -85,6 +85,7 @@ class _Walk:
         bodies = list(_bodies(function.__code__))
         for code in bodies:
             constants = [item for item in code.co_consts if not isinstance(item, CodeType)]
+            yield repr((code.co_filename, list(code.co_lines()), code.co_varnames))  # for messages
             yield repr((code.co_qualname, code.co_argcount, code.co_code, code.co_names, constants))
         names = tuple(dict.fromkeys(name for code in bodies for name in code.co_names))
         used = [

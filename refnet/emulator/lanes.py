@@ -1,10 +1,15 @@
 """The state of many threads at once. Each thread is a lane of a NumPy array."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refnet.emulator.memory import Memory
+
+if TYPE_CHECKING:
+    from refnet.emulator.profiler import Profile
+    from refnet.emulator.sanitizer import Sanitizer
 
 Dim3 = tuple[int, int, int]
 
@@ -20,17 +25,22 @@ class Lanes:
 
     def __init__(self, grid: Dim3, block: Dim3, blocks: range, memory: Memory) -> None:
         threads = math.prod(block)
-        per_block = padded(threads)
-        self.all = np.arange(len(blocks) * per_block)
-        self.block_of, self.thread_of = np.divmod(self.all, per_block)
+        self.grid, self.block, self.blocks = grid, block, blocks
+        self.per_block = padded(threads)
+        self.first_thread = blocks.start * self.per_block  # lane 0's number in the whole launch
+        self.all = np.arange(len(blocks) * self.per_block)
+        self.block_of, self.thread_of = np.divmod(self.all, self.per_block)
         self.alive = self.thread_of < threads
         self.memory = memory
+        self.sanitizer: Sanitizer | None = None
+        self.profiles: tuple[Profile, ...] = ()
         self.registers: dict[str, np.ndarray] = {}
 
         # Which lanes are running, as a mask and as indices, and whether others wait their turn.
         self.mask, self.running, self.diverged = self.alive, self.all, False
 
-        special = {"laneid": self.all % WARP, "warpid": self.thread_of // WARP}
+        lane = self.all % WARP
+        special = {"laneid": lane, "warpid": self.thread_of // WARP, "lanemask_lt": 2**lane - 1}
         for name, count_name, index, shape in (
             ("tid", "ntid", self.thread_of % threads, block),
             ("ctaid", "nctaid", self.block_of + blocks.start, grid),
@@ -78,10 +88,18 @@ class Lanes:
         return whole
 
     def describe(self, lane: int) -> str:
-        def coordinates(name: str) -> tuple[int, ...]:
-            return tuple(int(self.of_all(self.registers[f"%{name}.{a}"])[lane]) for a in "xyz")
+        """A lane's block and thread. Negative lanes are those of earlier blocks."""
+        block, thread = divmod(int(lane) + self.first_thread, self.per_block)
+        return f"block {_coordinates(block, self.grid)}, thread {_coordinates(thread, self.block)}"
 
-        return f"block {coordinates('ctaid')}, thread {coordinates('tid')}"
+
+def _coordinates(index: int, shape: Dim3) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(index, shape, order="F")))
+
+
+def lane_bits(mask: np.ndarray) -> np.ndarray:
+    """For each lane, its warp's part of the mask as a 32-bit word."""
+    return np.packbits(mask, bitorder="little").view(np.uint32).repeat(WARP)
 
 
 def padded(threads: int) -> int:

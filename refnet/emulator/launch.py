@@ -10,11 +10,14 @@ import numpy as np
 
 from refnet.emulator import toolchain
 from refnet.emulator.cache import cached_ptx
-from refnet.emulator.errors import Fault, KernelError
+from refnet.emulator.errors import KernelError, prefixed
 from refnet.emulator.lanes import Dim3, Lanes, padded
 from refnet.emulator.machine import Machine
 from refnet.emulator.memory import Memory
-from refnet.emulator.parser import Program, parse
+from refnet.emulator.parser import parse
+from refnet.emulator.profiler import profiles
+from refnet.emulator.program import Program
+from refnet.emulator.sanitizer import Sanitizer
 
 LANES_AT_ONCE = 2**14  # enough to hide NumPy's overhead, few enough to stay in the CPU's cache
 
@@ -22,23 +25,23 @@ MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65_535, 65_535), (1024, 1024, 64)
 MAX_SHARED_BYTES = 48 * 1024
 
 
-def emulate(kernel: Any) -> "EmulatedKernel":
-    """A @cuda.jit kernel that runs on the CPU, on NumPy arrays, in place.
+def emulate(kernel: Any, *, max_instructions: int | None = 1_000_000) -> "EmulatedKernel":
+    """A @cuda.jit kernel that runs on the CPU, on NumPy arrays, in place, with every check on.
 
     `emulate(kernel)[blocks, threads](*args)` compiles it to PTX as for a GPU and executes that. As
     in Numba, the brackets may go on with a stream, which is ignored, and bytes of shared memory.
+    Threads that are still running after `max_instructions` are taken to be in an endless loop.
     """
+    if reason := toolchain.obstacle():
+        raise RuntimeError(f"emulate() runs compiled kernels, but {reason}")
     if not toolchain.is_kernel(kernel):
-        raise TypeError(
-            f"emulate: got {type(kernel).__name__}; expected a @cuda.jit kernel of the CUDA "
-            "compiler (refnet's cu13 or cu12 extra, with Numba's simulator off)"
-        )
-    return EmulatedKernel(kernel)
+        raise TypeError(f"emulate: got {type(kernel).__name__}; expected a @cuda.jit kernel")
+    return EmulatedKernel(kernel, checked=True, max_instructions=max_instructions)
 
 
 class EmulatedKernel:
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Any, checked: bool, max_instructions: int | None) -> None:
+        self._kernel, self._checked, self._max_instructions = kernel, checked, max_instructions
 
     def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
         if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
@@ -59,22 +62,25 @@ class EmulatedKernel:
             v for name, arg in zip(names, args, strict=True) for v in _marshal(name, arg, memory)
         ]
 
-        try:
-            machine = _machine(self._kernel, tuple(map(toolchain.type_of, args)))
+        with prefixed(f"kernel {function.__qualname__}"):
+            signature = tuple(map(toolchain.type_of, args))
+            machine = _machine(self._kernel, signature)
             _check_resources(machine.program, math.prod(block), shared_bytes)
+            for profile in profiles.get():
+                profile._count_launch(self._kernel, signature, shared_bytes)
+
             parameters = dict(zip(machine.program.parameters, values, strict=True))
             blocks, at_once = range(math.prod(grid)), LANES_AT_ONCE // padded(math.prod(block))
+            sanitizer = Sanitizer(len(blocks), memory.arguments) if self._checked else None
             for first in blocks[::at_once]:
                 lanes = Lanes(grid, block, blocks[first : first + at_once], memory)
                 lanes.registers |= parameters
+                lanes.sanitizer, lanes.profiles = sanitizer, profiles.get()
                 _declare_variables(machine.program, lanes, shared_bytes)
+                if sanitizer:
+                    sanitizer.begin(lanes)
                 with np.errstate(all="ignore"):
-                    machine.run(lanes)
-        except Fault as fault:
-            where = lanes.describe(fault.lane)
-            raise KernelError(f"{_describe(function)}: {where} {fault}") from None
-        except KernelError as error:
-            raise KernelError(f"{_describe(function)}: {error}") from None
+                    machine.run(lanes, self._max_instructions)
 
 
 @cache
@@ -85,11 +91,6 @@ def _machine(kernel: Any, signature: tuple[Any, ...]) -> Machine:
 @cache
 def _parameter_names(function: Callable[..., None]) -> list[str]:
     return list(inspect.signature(function).parameters)
-
-
-def _describe(function: Any) -> str:
-    code = function.__code__
-    return f"kernel {function.__qualname__} ({code.co_filename}:{code.co_firstlineno})"
 
 
 def _dimensions(what: str, given: Any, limits: Dim3) -> Dim3:
@@ -140,10 +141,11 @@ def _declare_variables(program: Program, lanes: Lanes, dynamic_bytes: int) -> No
         size = variable.size
         if size is None:  # every dynamic shared array is the same memory
             slot, size = 1, dynamic_bytes
-        copy_of_lane = {"shared": lanes.block_of, "local": lanes.all}.get(variable.space)
-        initial = None
-        if copy_of_lane is None:
-            copy_of_lane, initial = np.zeros_like(lanes.all), variable.initial
-        description = f"a {variable.space} array"
-        address = lanes.memory.set_variable(slot, description, size, copy_of_lane, initial)
+        copies = {"shared": lanes.block_of, "local": lanes.all}
+        copy_of_lane = copies.get(variable.space, np.zeros_like(lanes.all))
+        python_name = toolchain.variable_of(name)
+        label = repr(python_name) if python_name else f"a {variable.space} array"
+        address = lanes.memory.set_variable(
+            slot, label, variable.space, size, copy_of_lane, variable.initial
+        )
         lanes.registers[name] = np.array([address], np.uint64)

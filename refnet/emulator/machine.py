@@ -4,123 +4,126 @@ At a branch the lanes may part. The group that is furthest behind always runs ne
 meet again where their paths join. Lanes also wait at barriers, shuffles and votes.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+import math
 
 import numpy as np
 
-from refnet.emulator.arithmetic import PRED, U32
 from refnet.emulator.errors import Fault, KernelError
-from refnet.emulator.instructions import Reader, Step, lane_bits, reader, translate, unknown
-from refnet.emulator.lanes import Lanes
-from refnet.emulator.parser import Instruction, Program
+from refnet.emulator.lanes import Lanes, lane_bits
+from refnet.emulator.passages import Passage, divide, reachable
+from refnet.emulator.program import Instruction, Program, describe
 
 Groups = dict[int, np.ndarray]  # the lanes that are at each passage, by its position
-
-JUMPS = ("bra", "ret", "exit")
-MEETINGS = ("bar", "barrier", "shfl", "vote")
-
-
-@dataclass
-class Passage:
-    """Instructions that are always executed from first to last: a basic block."""
-
-    following: int
-    steps: list[Step] = field(default_factory=list)
-    # On entry, lanes wait for their whole block, or for the members of their warp that they name.
-    is_barrier: bool = False
-    members: Reader | None = None
-    # At the end, the lanes for which the condition holds go to `target`; None is the way out.
-    jumps: bool = False
-    condition: Reader | None = None
-    target: int | None = None
 
 
 class Machine:
     def __init__(self, program: Program) -> None:
         self.program = program
-        if any(instruction.opcode == "call" for instruction in program.instructions):
-            raise unknown(Instruction("call", (), ()))
-        self._passages = {start: self._passage(start, end) for start, end in self._divide()}
+        self._passages = divide(program)
+        self._beyond: dict[int, list[int]] = {}
 
-    def _divide(self) -> Iterator[tuple[int, int]]:
-        starts = {0, len(self.program.instructions), *self.program.labels.values()}
-        for position, instruction in enumerate(self.program.instructions):
-            if instruction.opcode in MEETINGS:
-                starts.add(position)
-            elif instruction.opcode in JUMPS:
-                starts.add(position + 1)
-        return pairwise(sorted(starts))
-
-    def _passage(self, start: int, end: int) -> Passage:
-        program, passage = self.program, Passage(following=end)
-        for instruction in program.instructions[start:end]:
-            if instruction.opcode in JUMPS:
-                passage.jumps = True
-                if instruction.guard:
-                    passage.condition = reader(instruction.guard, PRED, program)
-                if instruction.opcode == "bra":
-                    passage.target = program.labels[instruction.operands[0]]
-            elif instruction.opcode in MEETINGS and instruction.guard:
-                raise KernelError(f"the emulator cannot run {instruction.name!r} under a guard")
-            elif instruction.name in ("bar.sync", "barrier.sync"):
-                passage.is_barrier = True
-            else:
-                if instruction.name != "bar.warp.sync":
-                    passage.steps.append(translate(instruction, program))
-                if instruction.opcode in MEETINGS:
-                    passage.members = reader(instruction.operands[-1], U32, program)
-        return passage
-
-    def run(self, lanes: Lanes) -> None:
+    def run(self, lanes: Lanes, max_instructions: int | None = None) -> None:
         ready: Groups = {}
         waiting: Groups = {}
+        last_store = np.full(len(lanes.all), -1)  # the passage in which each lane made it
+        budget = max_instructions or math.inf
+
         self._send(lanes.alive, 0, ready, waiting)
         while ready or waiting:
             if not ready:
-                ready = self._release(lanes, waiting)
+                ready = self._release(lanes, waiting, last_store)
             position = min(ready)
             mask, passage = ready.pop(position), self._passages[position]
             lanes.run_only(mask, diverged=bool(ready or waiting))
+
+            if (budget := budget - len(passage.instructions)) < 0:
+                message = (
+                    f"is still running after {max_instructions:,} instructions. If its loop does "
+                    "end, raise emulate(kernel, max_instructions=...)"
+                )
+                raise _error(lanes, passage.instructions[-1], lanes.running[0], message)
+            self._execute(passage, lanes)
+            if passage.stores and lanes.sanitizer:
+                last_store[lanes.running] = position
+            self._move_on(passage, lanes, ready, waiting)
+
+    def _execute(self, passage: Passage, lanes: Lanes) -> None:
+        for profile in lanes.profiles:
+            profile._count_instructions(passage.lines, lanes.mask)
+        try:
             for step in passage.steps:
                 step(lanes)
+        except Fault as fault:
+            instruction = passage.instructions[passage.steps.index(step)]
+            raise _error(lanes, instruction, fault.lane, str(fault)) from None
 
-            if not passage.jumps:
-                self._send(mask, passage.following, ready, waiting)
-                continue
-            taken = mask if passage.condition is None else mask & passage.condition(lanes)
-            count = np.count_nonzero(taken)
-            if count < len(lanes.running):
-                self._send(mask & ~taken if count else mask, passage.following, ready, waiting)
-            if count and passage.target in self._passages:
-                self._send(taken, passage.target, ready, waiting)
-            elif count:
-                lanes.alive = lanes.alive & ~taken
+    def _move_on(self, passage: Passage, lanes: Lanes, ready: Groups, waiting: Groups) -> None:
+        mask = lanes.mask
+        if not passage.jumps:
+            self._send(mask, passage.following, ready, waiting)
+            return
+        taken = mask if passage.condition is None else mask & passage.condition(lanes)
+        count = np.count_nonzero(taken)
+        if count < len(lanes.running):
+            self._send(mask & ~taken if count else mask, passage.following, ready, waiting)
+        if count and passage.target in self._passages:
+            self._send(taken, passage.target, ready, waiting)
+        elif count:
+            lanes.alive = lanes.alive & ~taken
 
     def _send(self, mask: np.ndarray, position: int, ready: Groups, waiting: Groups) -> None:
         passage = self._passages[position]
         groups = waiting if passage.is_barrier or passage.members else ready
         groups[position] = groups[position] | mask if position in groups else mask
 
-    def _release(self, lanes: Lanes, waiting: Groups) -> Groups:
+    def _release(self, lanes: Lanes, waiting: Groups, last_store: np.ndarray) -> Groups:
         """Every lane is waiting. Take out those whose wait is over, warps before blocks."""
-        if len(waiting) == 1:
+        in_warps = [position for position in sorted(waiting) if self._passages[position].members]
+        if in_warps and len(waiting) == 1:
             return dict([waiting.popitem()])
+        for position in in_warps:
+            mask, members = waiting[position], self._passages[position].members
+            complete = mask & (lane_bits(lanes.alive & ~mask) & members(lanes) == 0)  # type: ignore[misc]
+            if complete.any():
+                waiting[position] = mask & ~complete
+                if not waiting[position].any():
+                    del waiting[position]
+                return {position: complete}
+        if in_warps:
+            instruction, mask = self._passages[in_warps[0]].instructions[0], waiting[in_warps[0]]
+            message = "waits for lanes in its mask that never come"
+            raise _error(lanes, instruction, int(np.argmax(mask)), message)
 
-        absent = {position: lanes.alive & ~mask for position, mask in waiting.items()}
-        for position, mask in sorted(waiting.items()):
-            if members := self._passages[position].members:
-                complete = mask & (lane_bits(absent[position]) & members(lanes) == 0)
-                if complete.any():
-                    waiting[position] = mask & ~complete
-                    if not waiting[position].any():
-                        del waiting[position]
-                    return {position: complete}
-
-        for position, mask in waiting.items():
-            if self._passages[position].members:
-                raise Fault("waits for lanes of its warp that never come", int(np.argmax(mask)))
         released = waiting.copy()
         waiting.clear()
+        if lanes.sanitizer:
+            for position, mask in released.items():
+                self._check_barrier(lanes, position, mask, last_store)
         return released
+
+    def _check_barrier(
+        self, lanes: Lanes, position: int, mask: np.ndarray, last_store: np.ndarray
+    ) -> None:
+        """Threads may return early. They may not wait elsewhere, or go round and work on."""
+        if mask.all():
+            return
+        absent = ~mask & mask.reshape(-1, lanes.per_block).any(axis=1)[lanes.block_of]
+        skipped = absent & (lanes.alive | np.isin(last_store, self._passages_beyond(position)))
+        if skipped.any():
+            lane = int(np.argmax(skipped))
+            waiter = int(np.argmax(mask & (lanes.block_of == lanes.block_of[lane])))
+            message = f"waits at a barrier that {lanes.describe(lane)} never reaches"
+            raise _error(lanes, self._passages[position].instructions[0], waiter, message)
+
+    def _passages_beyond(self, barrier: int) -> list[int]:
+        """Those that come after a barrier, and from which there is no way back to it."""
+        if barrier not in self._beyond:
+            after = reachable(self._passages, barrier)
+            self._beyond[barrier] = [
+                p for p in after if barrier not in reachable(self._passages, p)
+            ]
+        return self._beyond[barrier]
+
+
+def _error(lanes: Lanes, instruction: Instruction, lane: int, message: str) -> KernelError:
+    return KernelError(f"{describe(instruction.origin)}: {lanes.describe(lane)} {message}")

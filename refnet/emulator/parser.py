@@ -1,91 +1,71 @@
-"""From PTX text to a list of instructions. It reads the PTX that NVVM writes, not all of PTX."""
+"""From PTX text to a Program. It reads the PTX that NVVM writes, not all of PTX."""
 
+import codecs
+import itertools
 import math
 import re
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from refnet.emulator.errors import KernelError
+from refnet.emulator.program import TYPES, Instruction, Line, Origin, Program, Variable, elements
 
-# PTX types are those of instructions, not of registers, which are only so many bits.
-TYPES = {
-    f"{prefix}{bits}": np.dtype(f"{kind}{bits // 8}")
-    for prefix, kind in (("b", "u"), ("u", "u"), ("s", "i"), ("f", "f"))
-    for bits in (8, 16, 32, 64)
-    if (prefix, bits) != ("f", 8)
-} | {"pred": np.dtype(bool)}
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """`@!%p1 ld.global.v2.f64 {%fd1, %fd2}, [%rd3+8]` has the opcode ld and two operands."""
-
-    opcode: str
-    modifiers: tuple[str, ...]
-    operands: tuple[str, ...]
-    guard: str | None = None
-
-    @property
-    def name(self) -> str:
-        return ".".join((self.opcode, *self.modifiers))
-
-    @property
-    def types(self) -> list[np.dtype]:
-        return [TYPES[modifier] for modifier in self.modifiers if modifier in TYPES]
-
-
-@dataclass(frozen=True)
-class Variable:
-    space: str  # shared, local, const or global
-    size: int | None  # in bytes; None for dynamic shared memory, whose size the launch sets
-    initial: bytes = b""
-
-
-@dataclass
-class Program:
-    parameters: list[str]
-    max_threads: int | None  # the kernel's launch bounds
-    instructions: list[Instruction] = field(default_factory=list)
-    labels: dict[str, int] = field(default_factory=dict)
-    variables: dict[str, Variable] = field(default_factory=dict)
-    register_types: dict[str, np.dtype] = field(default_factory=dict)
-
-    def register_type(self, name: str) -> np.dtype | None:
-        """The declared type, if this is a register. `%r<9>` declares %r0 to %r8."""
-        family = name if name in self.register_types else name.rstrip("0123456789")
-        return self.register_types.get(family)
-
-
-_ENTRY = re.compile(r"\.entry\s+\S+?\((?P<parameters>.*?)\)(?P<bounds>.*?)\{", re.S)
+_HEADER = re.compile(
+    r"\.(?P<kind>entry|func)\s+(?:\((?P<results>[^)]*)\)\s*)?(?P<name>[\w$]+)\s*"
+    r"\((?P<parameters>[^)]*)\)(?P<bounds>[^;{]*)\{"
+)
 _VARIABLE = re.compile(
     r"\.(?P<space>shared|local|const|global)\s+\.align \d+\s+\.(?P<type>\w+)\s+(?P<name>[\w$]+)"
     r"(?:\[(?P<count>\d*)\])?(?:\s*=\s*\{(?P<initial>[\d,\s]*)\})?\s*;"
 )
-_LABEL = re.compile(r"([\w$]+):")
+_TOKEN = re.compile(r"\s*([{}]|\.loc\s[^\n]*|[\w$]+:|[^;]*;)")  # scope, line, label, statement
 _OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|[^,\s][^,]*")
+_NAME = re.compile(r"(?<![\w$.%])[%$A-Za-z_][\w$]*")
+
+
+class _Function(NamedTuple):
+    header: re.Match[str]
+    tokens: list[str]
 
 
 def parse(ptx: str) -> Program:
-    ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.M)
-    entry = _ENTRY.search(ptx)
-    if entry is None:
-        raise KernelError("the PTX has no kernel in it")
-    bounds = re.search(r"\.maxntid ([\d, ]+)", entry["bounds"])
-    program = Program(
-        parameters=[
-            declared.split()[-1] for declared in entry["parameters"].split(",") if declared.strip()
-        ],
-        max_threads=math.prod(map(int, bounds[1].split(","))) if bounds else None,
-    )
-    for match in _VARIABLE.finditer(ptx):
-        if "NumbaEnv" not in match["name"]:  # Numba declares one for each function, and uses none
-            program.variables[match["name"]] = _variable(match)
+    files = {
+        int(number): codecs.escape_decode(path)[0].decode(errors="replace")
+        for number, path in re.findall(r'\.file\s+(\d+) "(.*)"', ptx)
+    }
+    ptx = re.sub(r"//.*", "", ptx)
+    functions = {h["name"]: _Function(h, _body(ptx, h.end())) for h in _HEADER.finditer(ptx)}
+    entry = next(function for function in functions.values() if function.header["kind"] == "entry")
 
-    body = ptx[entry.end() : _closing_brace(ptx, entry.end())]
-    for statement in body.split(";"):
-        _add_statement(program, statement)
+    bounds = re.search(r"\.maxntid ([\d, ]+)", entry.header["bounds"])
+    program = Program(
+        parameters=_declared_names(entry.header["parameters"]),
+        max_threads=math.prod(map(int, bounds[1].split(","))) if bounds else None,
+        # Numba declares an environment for each function, and uses none of them.
+        variables={
+            match["name"]: _variable(match)
+            for match in _VARIABLE.finditer(ptx)
+            if "NumbaEnv" not in match["name"]
+        },
+    )
+    _Writer(program, functions, files).write(entry, {}, (), ())
     return program
+
+
+def _body(ptx: str, position: int) -> list[str]:
+    tokens, depth = [], 1
+    while token := _TOKEN.match(ptx, position):
+        depth += {"{": 1, "}": -1}.get(token[1], 0)
+        if depth == 0:
+            break
+        tokens.append(token[1])
+        position = token.end()
+    return tokens
+
+
+def _declared_names(declarations: str | None) -> list[str]:
+    return [item.split()[-1].partition("[")[0] for item in elements(declarations or "")]
 
 
 def _variable(match: re.Match[str]) -> Variable:
@@ -95,47 +75,108 @@ def _variable(match: re.Match[str]) -> Variable:
     return Variable(match["space"], size, initial.tobytes())
 
 
-def _closing_brace(text: str, start: int) -> int:
-    depth = 1
-    for brace in re.compile(r"[{}]").finditer(text, start):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return brace.start()
-    raise KernelError("the PTX ends in the middle of the kernel")
+def _instruction(statement: str, origin: Origin) -> Instruction:
+    guard = None
+    if statement.startswith("@"):
+        guard, statement = statement[1:].split(maxsplit=1)
+    name, *rest = statement.split(maxsplit=1)
+    opcode, *modifiers = name.split(".")
+    operands = tuple(operand.strip() for operand in _OPERAND.findall("".join(rest)))
+    return Instruction(opcode, tuple(modifiers), operands, guard, origin)
 
 
-def _add_statement(program: Program, statement: str) -> None:
-    # Braces before a statement only open or close a scope for temporary registers.
-    statement = statement.lstrip("{} \t\n")
-    while label := _LABEL.match(statement):
-        program.labels[label[1]] = len(program.instructions)
-        statement = statement[label.end() :].lstrip("{} \t\n")
+class _Writer:
+    """Writes a function's instructions into the program, and each callee's in place of its call.
 
-    if statement.startswith(".reg"):
-        _, type_name, names = statement.replace(".reg.", ".reg .").split(maxsplit=2)
-        for name in names.split(","):
-            program.register_types[name.split("<")[0].strip()] = TYPES[type_name[1:]]
-    elif statement and not statement.startswith("."):
-        guard = None
-        if statement.startswith("@"):
-            guard, statement = statement[1:].split(maxsplit=1)
-        name, *rest = statement.split(maxsplit=1)
-        opcode, *modifiers = name.split(".")
-        operands = tuple(operand.strip() for operand in _OPERAND.findall("".join(rest)))
-        program.instructions.append(Instruction(opcode, tuple(modifiers), operands, guard))
+    Inner scopes and callees reuse names, so each gets a suffix for its registers and labels.
+    """
+
+    def __init__(
+        self, program: Program, functions: dict[str, _Function], files: dict[int, str]
+    ) -> None:
+        self._program, self._functions, self._files = program, functions, files
+        self._suffixes = (f"${number}" for number in itertools.count())
+        self._origins: dict[tuple[int, ...], Origin] = {}
+
+    def write(
+        self, function: _Function, names: dict[str, str], caller: Origin, active: tuple[str, ...]
+    ) -> None:
+        program, origin = self._program, caller
+        suffix = next(self._suffixes) if active else ""
+        labels = {token[:-1]: token[:-1] + suffix for token in function.tokens if token[-1] == ":"}
+        scopes = [(names | labels, suffix)]
+
+        for token in function.tokens:
+            names = scopes[-1][0]
+            if token == "{":
+                scopes.append((dict(names), next(self._suffixes)))
+            elif token == "}":
+                scopes.pop()
+            elif token.startswith(".loc") and token[4].isspace():
+                origin = (self._origin(token) or origin[: len(origin) - len(caller)]) + caller
+            elif token[-1] == ":":
+                program.labels[names[token[:-1]]] = len(program.instructions)
+            elif token.startswith((".reg", ".param")):
+                self._declare(token[:-1], *scopes[-1])
+            elif token[0] not in ".;":
+                instruction = _renamed(_instruction(token[:-1], origin), names)
+                if instruction.opcode == "call":
+                    self._call(instruction, (*active, function.header["name"]))
+                elif instruction.opcode == "ret" and active:
+                    jump = Instruction("bra", (), (f"return{suffix}",), instruction.guard, origin)
+                    program.instructions.append(jump)
+                else:
+                    program.instructions.append(instruction)
+        if active:
+            program.labels[f"return{suffix}"] = len(program.instructions)
+
+    def _declare(self, statement: str, names: dict[str, str], suffix: str) -> None:
+        if statement.startswith(".param"):
+            names.update({name: name + suffix for name in _declared_names(statement)})
+            return
+        _, type_name, declared = statement.replace(".reg.", ".reg .").split(maxsplit=2)
+        for item in elements(declared):
+            stem, _, count = item.rstrip(">").partition("<")  # %r<3> is %r0, %r1 and %r2
+            for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
+                self._program.register_types[name + suffix] = TYPES[type_name[1:]]
+                if suffix:
+                    names[name] = name + suffix
+
+    def _call(self, call: Instruction, active: tuple[str, ...]) -> None:
+        results = elements(call.operands[0]) if call.operands[0].startswith("(") else []
+        name, *rest = call.operands[bool(results) :]
+        if name not in self._functions or name in active or call.guard:
+            raise KernelError(
+                f"the emulator cannot run the PTX instruction 'call' of {name!r}, "
+                "which is recursive, or like print() is not part of the kernel's own code"
+            )
+        callee = self._functions[name]
+        formal = [
+            n for part in ("results", "parameters") for n in _declared_names(callee.header[part])
+        ]
+        actual = results + elements("".join(rest))
+        self.write(callee, dict(zip(formal, actual, strict=True)), call.origin, active)
+
+    def _origin(self, directive: str) -> Origin:
+        """`.loc FILE LINE COLUMN`, which may go on to say at which such place it was inlined."""
+        place, *inlined_at = (
+            tuple(map(int, numbers)) for numbers in re.findall(r"\s(\d+) (\d+) (\d+)", directive)
+        )
+        callers = self._origins.get(inlined_at[0], ()) if inlined_at else ()
+        own = (Line(self._files[place[0]], place[1]),) if place[1] else ()
+        self._origins[place] = own + callers
+        return own + callers
 
 
-def elements(operand: str) -> list[str]:
-    """The registers of a vector operand such as `{%f1, %f2}`, or the operand alone."""
-    return [element.strip() for element in operand.strip("{}").split(",")]
+def _renamed(instruction: Instruction, names: dict[str, str]) -> Instruction:
+    def rename(text: str) -> str:
+        return _NAME.sub(lambda name: names.get(name[0], name[0]), text)
 
-
-def constant(operand: str, dtype: np.dtype) -> np.ndarray | None:
-    """The value of a literal, as an array of one element; None if the operand is no literal."""
-    if operand[:2] in ("0f", "0d"):  # the bits of a float or a double
-        bits = bytes.fromhex(operand[2:])[::-1]
-        value = np.frombuffer(bits, f"<f{len(bits)}")
-        return value.astype(dtype) if dtype.kind == "f" else value.view(dtype)
-    if operand[0].isdigit() or operand[0] == "-":
-        return np.array([int(operand.rstrip("U"), 0) % 2**64], np.uint64).astype(dtype)
-    return None
+    operands, guard = tuple(map(rename, instruction.operands)), instruction.guard
+    return Instruction(
+        instruction.opcode,
+        instruction.modifiers,
+        operands,
+        guard and rename(guard),
+        instruction.origin,
+    )

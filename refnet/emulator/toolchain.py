@@ -1,13 +1,18 @@
-"""Compiling a kernel to PTX without a GPU. All use of numba-cuda's internals is here."""
+"""Compiling a kernel without a GPU. All use of numba-cuda's internals is here."""
 
 import hashlib
+import importlib.util
+import inspect
 import os
+import re
 import sys
+import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -15,19 +20,53 @@ import numpy as np
 COMPUTE_CAPABILITY = (7, 5)  # the oldest that CUDA 13 supports: a T4
 
 
+def obstacle() -> str | None:
+    """Why kernels cannot be compiled in this process and what to do about it, or None."""
+    if not _has_compiler():
+        if sys.platform == "darwin":
+            return "NVIDIA has no CUDA compiler for macOS. Use Linux or Windows"
+        return (
+            "the CUDA compiler is not installed. "
+            'In a checkout of refnet, run: pip install ".[cu13]" (or ".[cu12]")'
+        )
+    if simulating():
+        return (
+            "Numba is in simulator mode. "
+            "Start again without REFNET_EXECUTOR=simulator or NUMBA_ENABLE_CUDASIM=1"
+        )
+    return None
+
+
+@cache
+def _has_compiler() -> bool:
+    if importlib.util.find_spec("numba_cuda") is None:
+        return False
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        load_nvidia_dynamic_lib("nvvm")
+    except DynamicLibNotFoundError:
+        return False
+    return True
+
+
+def simulating() -> bool:
+    """Whether numba.cuda is the simulator, or will be when it is imported."""
+    if "numba.cuda" in sys.modules:
+        return "numba.cuda.simulator_init" in sys.modules
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
 def prepare_numba() -> None:
     """Let numba-cuda compile under NumPy 2.5, and launch small grids without a warning."""
-    from numba import cuda
+    from numba import config
 
     vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy, but numba-cuda looks it up
-    cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
+    config.CUDA_LOW_OCCUPANCY_WARNINGS = 0
 
 
 def is_kernel(kernel: Any) -> bool:
-    """Whether this is a @cuda.jit function of numba-cuda's compiler, not of the simulator."""
-    if type(kernel).__name__ != "CUDADispatcher":
-        return False
-    return getattr(sys.modules["numba.cuda"], "implementation", None) == "NVIDIA"
+    return type(kernel).__name__ == "CUDADispatcher"
 
 
 def is_type(value: Any) -> bool:
@@ -60,21 +99,92 @@ def spell(type_: Any) -> tuple[Any, ...]:
 def compile_to_ptx(
     kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int] = COMPUTE_CAPABILITY
 ) -> str:
-    from numba import cuda
+    """PTX that says from which line of Python each instruction came."""
+    return _compile(kernel, signature, cc, output="ptx", lineinfo=True)
 
+
+class Resources(NamedTuple):
+    registers: int  # a thread
+    stack_bytes: int  # a thread: local arrays that left the registers, and spills
+    shared_bytes: int  # a block, without what the launch adds
+
+
+def resources(kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int]) -> Resources:
+    """What a kernel needs on a GPU, from building it all the way as a real launch does."""
+    from cuda.bindings import nvjitlink
+
+    code = _compile(kernel, signature, cc, output="ltoir", lineinfo=False)
+    options = [f"-arch=sm_{cc[0]}{cc[1]}", "-lto", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
+        nvjitlink.complete(linker)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+    finally:
+        nvjitlink.destroy(linker)
+
+    def figures(pattern: bytes) -> list[int]:
+        return [int(number) for number in re.findall(pattern, log)]
+
+    stack, shared = figures(rb"(\d+) bytes stack frame"), figures(rb"(\d+) bytes smem")
+    return Resources(max(figures(rb"Used (\d+) registers")), max(stack), max(shared, default=0))
+
+
+def _compile(
+    kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int], output: str, lineinfo: bool
+) -> Any:
     prepare_numba()
-    options = kernel.targetoptions
-    # Device functions are compiled for "the current device", so one has to be made up.
-    device = SimpleNamespace(compute_capability=cc)
-    with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
-        ptx, _ = cuda.compile_ptx(
+    from numba import cuda
+    from numba.cuda import cudaimpl, dispatcher
+    from numba.cuda.core.errors import NumbaDebugInfoWarning
+
+    compile_cuda, options = dispatcher.compile_cuda, kernel.targetoptions
+
+    def compile_with_lines(*args: Any, **flags: Any) -> Any:
+        return compile_cuda(*args, **flags | {"lineinfo": not flags["debug"]})
+
+    with (
+        # A kernel typed at a prompt has no source file, and its line numbers serve all the same.
+        warnings.catch_warnings(action="ignore", category=NumbaDebugInfoWarning),
+        # Device functions are compiled for "the current device", so one has to be made up.
+        mock.patch.object(
+            dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=cc)
+        ),
+        mock.patch.object(dispatcher, "compile_cuda", compile_with_lines),
+        mock.patch.object(cudaimpl, "_get_unique_smem_id", _naming(cudaimpl._get_unique_smem_id)),
+    ):
+        code, _ = cuda.compile(
             kernel.py_func,
             signature,
+            device=False,
+            abi="numba",
             cc=cc,
+            output=output,
             fastmath=options.get("fastmath", False),
             launch_bounds=options.get("launch_bounds"),
+            lineinfo=lineinfo,
         )
-    return ptx
+    return code
+
+
+def _naming(new_symbol: Callable[[str], str]) -> Callable[[str], str]:
+    """Numba only numbers shared arrays. This adds the variable that each is being assigned to."""
+
+    def named_symbol(prefix: str) -> str:
+        frame = inspect.currentframe()
+        while frame and not hasattr(frame.f_locals.get("inst"), "target"):
+            frame = frame.f_back
+        variable = frame.f_locals["inst"].target.unversioned_name if frame else ""
+        return f"{new_symbol(prefix)}_{variable.encode().hex() if variable.isidentifier() else ''}"
+
+    return named_symbol
+
+
+def variable_of(symbol: str) -> str:
+    """The Python name of a shared array, from its symbol in the PTX; "" if that does not say."""
+    named = re.fullmatch(r"_cudapy_smem_\d+_([0-9a-f]*)", symbol)
+    return bytes.fromhex(named[1]).decode() if named else ""
 
 
 def identity() -> tuple[Any, ...]:

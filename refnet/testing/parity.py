@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from refnet.cuda import executor
+from refnet.emulator import sanitize
 from refnet.layers.base import Layer
 from refnet.testing.passes import OUTPUT, both_passes, check_is_layer, on_host, random_gradient
 from refnet.testing.report import Comparison, Report, compare, failure
@@ -21,6 +22,7 @@ def check_parity(
 ) -> Report:
     """Run `layer` forward and backward on both back ends, and compare every element.
 
+    On the emulator, a race or another fault in a kernel raises KernelError.
     Each element is allowed what rounding can explain for these very inputs. Giving `rtol` or `atol`
     replaces that with atol + rtol * |expected|, for a layer whose arithmetic NumPy does not see.
     """
@@ -30,7 +32,8 @@ def check_parity(
 
     dy = random_gradient(cpu(*inputs, **options))
     expected = both_passes(cpu, inputs, dy, **options)
-    got = both_passes(cuda, inputs, dy, **options)
+    with sanitize():
+        got = both_passes(cuda, inputs, dy, **options)
     if rtol is None and atol is None:
         allowed = allowed_errors(cpu, inputs, dy, expected, **options)
     else:

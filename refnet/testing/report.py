@@ -1,11 +1,11 @@
 """Comparing arrays element by element, and telling the result."""
 
-import html
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from refnet._tables import Table
 
 
 @dataclass(frozen=True)
@@ -73,39 +73,18 @@ class Report:
         raise TypeError("a report has no truth value; use report.ok or report.assert_ok()")
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self._caption(), *lines, *self._problems()])
+        return self._table().text()
 
     def _repr_html_(self) -> str:
-        def tag(name: str, text: str) -> str:
-            return f"<{name}>{html.escape(text)}</{name}>"
+        return self._table().html()
 
-        rows = [
-            f"<tr>{''.join(tag('td' if number else 'th', cell) for cell in row)}</tr>"
-            for number, row in enumerate(self._rows())
-        ]
-        problems = "".join(tag("p", problem) for problem in self._problems())
-        return f"<table>{tag('caption', self._caption())}{''.join(rows)}</table>{problems}"
-
-    def _caption(self) -> str:
-        return f"{_printable(self.title)}: {'ok' if self.ok else 'FAILED'}"
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [_HEADINGS]
+    def _table(self) -> Table:
+        rows = []
         for c in self.comparisons:
             figures: tuple[str, ...] = ("-",) * 5
             if c.index is not None:
                 values = (f"{c.got:.9g}", f"{c.expected:.9g}")
                 figures = (f"{c.error:.2e}", f"{c.allowed:.2e}", str(list(c.index)), *values)
-            rows.append((_printable(c.name), "ok" if c.ok else "FAILED", *figures))
-        return rows
-
-    def _problems(self) -> list[str]:
-        return [_printable(f"{c.name} {c.problem}") for c in self.comparisons if c.problem]
-
-
-def _printable(text: Any) -> str:
-    """Names come from users' layers, and must not move a terminal's cursor."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+            rows.append((c.name, "ok" if c.ok else "FAILED", *figures))
+        problems = [f"{c.name} {c.problem}" for c in self.comparisons if c.problem]
+        return Table(f"{self.title}: {'ok' if self.ok else 'FAILED'}", _HEADINGS, rows, problems)

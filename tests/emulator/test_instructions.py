@@ -79,7 +79,7 @@ def test_float64_fma_rounds_once():
     "name",
     [
         "wmma.load.a.f16",
-        "add.cc.u32",
+        "add.sat.s32",
         "fma.rm.f64",
         "ld.acquire.u32",
         "cvt.rz.f32.s32",

@@ -211,7 +211,7 @@ def test_an_access_out_of_bounds(shift, size, message):
 
 
 def test_shared_memory_has_bounds_too():
-    with pytest.raises(KernelError, match="writes out of bounds: element 31 of a shared array"):
+    with pytest.raises(KernelError, match="writes out of bounds: element 31 of 'shared'"):
         emulate(block_sums)[2, 32, 0, 31 * 8](np.zeros(64, np.int64), np.zeros(2, np.int64))
 
 
@@ -238,3 +238,56 @@ def test_bad_arguments():
         emulate(axpy)[1, 1](2)
     with pytest.raises(TypeError, match="argument 'x' is a list"):
         emulate(axpy)[1, 1](2, [1.0], np.ones(1))
+
+
+@cuda.jit
+def rarer_functions(x, out):
+    i = cuda.grid(1)
+    v, small = x[i], x[i] / (1 + x[i])
+    out[0, i], out[1, i], out[2, i] = math.sin(v), math.cos(v), math.tan(v)
+    out[3, i], out[4, i], out[5, i] = math.pow(v, small), math.lgamma(v), math.atan2(v, small)
+    out[6, i], out[7, i], out[8, i] = math.asinh(v), math.log2(v), math.hypot(v, small)
+    out[9, i], out[10, i], out[11, i] = math.erfc(small), math.fmod(v, 3), math.gamma(small)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_that_need_calls_tables_and_carries(dtype):
+    x = np.geomspace(1e-3, 1e15, 64).astype(dtype)
+    out = np.zeros((12, 64))
+    emulate(rarer_functions)[2, 32](x, out)
+    v = x.astype(float)
+    small, special = v / (1 + v), scipy.special
+    expected = [np.sin(v), np.cos(v), np.tan(v), v**small, special.gammaln(v), np.arctan2(v, small)]
+    expected += [np.arcsinh(v), np.log2(v), np.hypot(v, small), special.erfc(small), np.fmod(v, 3)]
+    assert_close(out, [*expected, special.gamma(small)], rtol=20 * np.finfo(dtype).eps)
+
+
+@cuda.jit
+def lane_sets(x, out):
+    i = cuda.threadIdx.x
+    out[0, i] = cuda.match_any_sync(FULL, x[i])
+    out[1, i] = cuda.lanemask_lt()
+    out[2, i] = cuda.brev(np.uint32(i))
+    if i < 3:
+        out[3, i] = cuda.activemask()
+
+
+def test_sets_of_lanes():
+    out = np.zeros((4, 32), np.uint32)
+    emulate(lane_sets)[1, 32](np.arange(32) % 2, out)
+    assert out[:, :4].tolist() == [
+        [0x55555555, 0xAAAAAAAA] * 2,
+        [0, 1, 3, 7],
+        [0, 2**31, 2**30, 2**31 + 2**30],
+        [7, 7, 7, 0],
+    ]
+
+
+@cuda.jit
+def talkative():
+    print("hello")
+
+
+def test_print_is_refused_by_name():
+    with pytest.raises(KernelError, match="'call' of 'vprintf'"):
+        emulate(talkative)[1, 1]()

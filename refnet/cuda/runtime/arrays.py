@@ -19,8 +19,8 @@ class DeviceArray:
 
     __array_ufunc__ = None  # without this, `numpy_array + device_array` would copy in secret
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...]) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], loan: object = None) -> None:
+        self._buffer, self._loan = buffer, loan
         self.shape = shape
         self.dtype: np.dtype = buffer.dtype
 
@@ -35,7 +35,7 @@ class DeviceArray:
     def reshape(self, *shape: Any) -> "DeviceArray":
         """The same memory under another shape."""
         # An array of elements with no bytes lends us NumPy's rules and messages for nothing.
-        return DeviceArray(self._buffer, np.empty(self.shape, []).reshape(*shape).shape)
+        return DeviceArray(self._buffer, np.empty(self.shape, []).reshape(*shape).shape, self._loan)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -68,7 +68,8 @@ class DeviceArray:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     # An empty array still gets one element, so that no kernel is ever passed a null pointer.
-    return DeviceArray(driver().allocate(max(math.prod(shape), 1), np.dtype(dtype)), shape)
+    buffer, loan = driver().allocate(max(math.prod(shape), 1), np.dtype(dtype))
+    return DeviceArray(buffer, shape, loan)
 
 
 def empty_like(array: DeviceArray) -> DeviceArray:

@@ -4,7 +4,6 @@ Numba fixes its mode, compiler or simulator, when `numba.cuda` is first imported
 made once, before that import.
 """
 
-import importlib.util
 import logging
 import os
 import sys
@@ -46,52 +45,26 @@ def executor() -> str:
 
 def obstacle(name: str) -> str | None:
     """Why an executor cannot run in this process and what to do about it, or None if it can."""
+    from refnet.emulator import toolchain
+
     if name == "simulator":
-        if "numba.cuda" in sys.modules and not _simulating():
+        if "numba.cuda" in sys.modules and not toolchain.simulating():
             return (
                 "numba.cuda was imported too early. Move the line `from numba import cuda` below "
                 "a call to refnet.cuda.executor(), or set NUMBA_ENABLE_CUDASIM=1"
             )
         return None
-    if not _has_compiler():
-        if sys.platform == "darwin":
-            return "NVIDIA has no CUDA compiler for macOS. Use Linux or Windows"
-        return (
-            "the CUDA compiler is not installed. "
-            'In a checkout of refnet, run: pip install ".[cu13]" (or ".[cu12]")'
-        )
-    if _simulating():
-        return (
-            "Numba is in simulator mode. "
-            "Start again without REFNET_EXECUTOR=simulator or NUMBA_ENABLE_CUDASIM=1"
-        )
-    if name == "gpu":
-        from numba import cuda
+    if (reason := toolchain.obstacle()) or name == "emulator":
+        return reason
 
-        if not cuda.is_available():
-            return (
-                "no NVIDIA GPU with a working driver was found. Check that nvidia-smi lists one; "
-                "if it shows CUDA 12, install the cu12 extra"
-            )
-    return None
+    from numba import cuda
 
-
-def _has_compiler() -> bool:
-    if importlib.util.find_spec("numba_cuda") is None:
-        return False
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    try:
-        load_nvidia_dynamic_lib("nvvm")
-    except DynamicLibNotFoundError:
-        return False
-    return True
-
-
-def _simulating() -> bool:
-    if "numba.cuda" in sys.modules:
-        return "numba.cuda.simulator_init" in sys.modules
-    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+    if cuda.is_available():
+        return None
+    return (
+        "no NVIDIA GPU with a working driver was found. Check that nvidia-smi lists one; "
+        "if it shows CUDA 12, install the cu12 extra"
+    )
 
 
 def _enable_simulator() -> None:

@@ -59,9 +59,8 @@ def _gather(
     dtype: DTypeLike,
 ) -> DeviceArray:
     result = empty(shape, dtype)
-    via: Any = result.dtype
-    if "f" in (source.dtype.kind, via.kind):  # Numba converts float16 only to and from other floats
-        via = compute_type(np.promote_types(source.dtype, via))
+    # Numba converts to float16 only from other floats.
+    via = compute_type(dtype) if result.dtype.kind == "f" else result.dtype
     _launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)
     return result
 
@@ -86,24 +85,31 @@ def _gather_kernel(via: Real) -> Kernel:
 def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> DeviceArray | None:
     """int64 labels with -1 for "ignored", or None if any is not a class. Costs one flag read."""
     labels, faulty = empty(target.shape, np.int64), to_device(np.zeros(1, np.int32))
-    ignored = np.nan if ignore_label is None else float(ignore_label)
-    _launch_each(_labels_kernel, target.size, target, classes, ignored, labels, faulty)
+    via = compute_type(target.dtype).type if target.dtype.kind == "f" else np.int64
+    ignoring = (ignore_label is not None, ignore_label or 0)
+    _launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)
     return None if float(faulty) else labels
 
 
-@cuda.jit
-def _labels_kernel(
-    target: Buffer, classes: int, ignored: float, labels: Buffer, faulty: Buffer
-) -> None:
-    index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    if index < len(labels):
-        label = np.float64(target[index])
-        if label == ignored:
-            labels[index] = -1
-        elif 0 <= label < classes and label == np.int64(label):
-            labels[index] = np.int64(label)
-        else:
-            faulty[0] = 1
+@cache
+def _labels_kernel(via: Real) -> Kernel:
+    @cuda.jit
+    def kernel(
+        target: Buffer, classes: int, ignoring: bool, ignored: int, labels: Buffer, faulty: Buffer
+    ) -> None:
+        index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        if index < len(labels):
+            value = via(target[index])
+            in_range = via(0) <= value <= via(classes)  # NaN and inf must not reach int64()
+            label = np.int64(value) if in_range else -1
+            if ignoring and value == via(ignored):
+                labels[index] = -1
+            elif 0 <= label < classes and via(label) == value:
+                labels[index] = label
+            else:
+                faulty[0] = 1
+
+    return kernel
 
 
 def _launch_each(kernel: Kernel, size: int, *args: Any) -> None:

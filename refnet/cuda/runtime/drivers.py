@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from refnet.cuda.runtime.choice import executor
+from refnet.cuda.runtime.pool import Pool
 
 Buffer = Any
+Configuration = tuple[tuple[int, int], int, int, int]  # grid, threads, stream, shared bytes
 
 
 class NumbaDriver:
@@ -16,29 +18,37 @@ class NumbaDriver:
     def __init__(self) -> None:
         from numba import cuda
 
-        self.cuda = cuda
+        from refnet.emulator.profiler import profiles
 
-    def allocate(self, size: int, dtype: np.dtype) -> Buffer:
-        return self.cuda.device_array(size, dtype)
+        self._cuda, self._profiles = cuda, profiles
+        self._pool = Pool(cuda.device_array)
+
+    def allocate(self, size: int, dtype: np.dtype) -> tuple[Buffer, object]:
+        """A buffer, and an object that must live for as long as the buffer is in use."""
+        return self._pool.lend(size, dtype)
 
     def upload(self, host: np.ndarray) -> Buffer:
-        return self.cuda.to_device(host)
+        return self._cuda.to_device(host)
 
     def download(self, buffer: Buffer) -> np.ndarray:
         return buffer.copy_to_host()
 
     def borrow(self, interface: dict[str, Any], owner: object) -> Buffer:
         """A view of another library's GPU memory, once that library's stream has finished."""
-        return self.cuda.from_cuda_array_interface(interface, owner=owner)
+        return self._cuda.from_cuda_array_interface(interface, owner=owner)
 
-    def prepare(self, kernel: Any) -> Any:
-        return kernel
+    def launch(self, kernel: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
+        if self._profiles.get():
+            emulate_on_copies(kernel, configuration, args)
+        else:
+            kernel[configuration](*args)
 
 
 class EmulatorDriver:
-    def allocate(self, size: int, dtype: np.dtype) -> Buffer:
-        # All bits set is NaN, so an element that no thread writes shows in the result.
-        return np.full(size * dtype.itemsize, 0xFF, np.uint8).view(dtype)
+    def allocate(self, size: int, dtype: np.dtype) -> tuple[Buffer, object]:
+        from refnet.emulator import device_array
+
+        return device_array(size, dtype), None
 
     def upload(self, host: np.ndarray) -> Buffer:
         return host.copy()
@@ -49,10 +59,27 @@ class EmulatorDriver:
     def borrow(self, interface: dict[str, Any], owner: object) -> Buffer:
         raise TypeError("is in a GPU's memory; expected a host array, since this is the emulator")
 
-    def prepare(self, kernel: Any) -> Any:
-        from refnet.emulator import emulate
+    def launch(self, kernel: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
+        from refnet.emulator.launch import EmulatedKernel
+        from refnet.emulator.sanitizer import sanitizing
 
-        return emulate(kernel)
+        EmulatedKernel(kernel, sanitizing.get(), max_instructions=None)[configuration](*args)
+
+
+def emulate_on_copies(kernel: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
+    """Run a launch that was meant for a GPU on the emulator, where it can be counted."""
+    from refnet.emulator import emulate
+
+    copies: dict[int, tuple[Buffer, np.ndarray]] = {}
+
+    def on_host(arg: Any) -> Any:
+        if hasattr(arg, "copy_to_host"):
+            return copies.setdefault(id(arg), (arg, arg.copy_to_host()))[1]
+        return tuple(map(on_host, arg)) if type(arg) is tuple else arg
+
+    emulate(kernel, max_instructions=None)[configuration](*on_host(args))
+    for buffer, host in copies.values():
+        buffer.copy_to_device(host)
 
 
 @cache

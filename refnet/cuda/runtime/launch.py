@@ -12,6 +12,7 @@ Kernel = Any
 KernelFactory = Callable[..., Kernel]  # takes compile-time constants, and is cached on them
 
 MAX_GRID = (2**31 - 1, 65_535)
+DEFAULT_STREAM = 0
 
 
 def launch(
@@ -28,8 +29,8 @@ def launch(
     if grid[0] > MAX_GRID[0] or grid[1] > MAX_GRID[1]:
         raise ValueError(f"the input needs a grid of {grid} blocks; CUDA allows {MAX_GRID}")
     with np.errstate(over="ignore"):
-        arguments = [_as_argument(arg, real) for arg in args]
-    driver().prepare(kernel)[grid, threads, 0, shared_bytes](*arguments)  # 0: the default stream
+        arguments = _as_argument(args, real)
+    driver().launch(kernel, (grid, threads, DEFAULT_STREAM, shared_bytes), arguments)
 
 
 def _as_argument(arg: Any, real: type) -> Any:

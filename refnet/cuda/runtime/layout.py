@@ -23,6 +23,7 @@ from refnet._dtypes import compute_type
 from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
 
 WARP = 32
+ALL_LANES = 0xFFFFFFFF
 MAX_THREADS = 1024
 NARROW_BLOCK = 128  # threads in a block whose teams each fit in a warp
 MIN_PER_THREAD = 8  # one 128-bit load of float16

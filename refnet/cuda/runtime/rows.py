@@ -22,7 +22,7 @@ from refnet.cuda.runtime.dialect import (
     pack_size,
     store_pack,
 )
-from refnet.cuda.runtime.layout import Layout
+from refnet.cuda.runtime.layout import ALL_LANES, Layout
 
 
 class Row(NamedTuple):
@@ -132,9 +132,17 @@ def load_weights(values: Registers, weight: Buffer, given: bool, row: Row, tile:
 
 
 @device_function
-def read_scalar(per_row: Buffer, row: Row) -> Real:
-    """This row's entry in an array that has one a row. Spare teams get the first row's."""
-    return per_row[uint64(row.number if row.exists else 0)]
+def read_scalar(per_row: Buffer, row: Row, zero: Real) -> Real:
+    """This row's entry in an array that has one a row, as the type of `zero`.
+
+    Every thread of the block must call: one of each team in a warp reads, and hands it round.
+    """
+    lane = cuda.threadIdx.x & 31
+    reader = lane & ~(((1 << row.team_bits) - 1) << row.across_bits)
+    value = zero
+    if lane == reader and row.exists:
+        value = type(zero)(per_row[uint64(row.number)])
+    return cuda.shfl_sync(ALL_LANES, value, reader)
 
 
 @device_function

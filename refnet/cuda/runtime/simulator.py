@@ -75,11 +75,14 @@ class _Cuda:
         return function if device else _Kernel(function)
 
     def shfl_xor_sync(self, members: int, value: Any, offset: int) -> Any:
+        return self.shfl_sync(members, value, simulated.threadIdx.x % WARP ^ offset)
+
+    def shfl_sync(self, members: int, value: Any, source: int) -> Any:
         warp, lane = divmod(simulated.threadIdx.x, WARP)
         barrier, posted = self.warps[warp]
         posted[lane] = value
         barrier.wait()
-        value = posted[lane ^ offset]
+        value = posted[source]
         barrier.wait()
         return value
 

@@ -9,12 +9,10 @@ from collections.abc import Callable
 from numpy import uint32
 
 from refnet.cuda.runtime.dialect import Real, Registers, cuda, device_function, math
-from refnet.cuda.runtime.layout import WARP
+from refnet.cuda.runtime.layout import ALL_LANES, WARP
 from refnet.cuda.runtime.rows import Row
 
 Combine = Callable[[Real, Real], Real]
-
-ALL_LANES = 0xFFFFFFFF
 
 
 @device_function

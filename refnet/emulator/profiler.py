@@ -1,0 +1,136 @@
+"""Counts of what emulated kernels ask of a GPU's memory. Counts, never times."""
+
+import linecache
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refnet._tables import Table
+from refnet.emulator import toolchain
+from refnet.emulator.lanes import WARP
+from refnet.emulator.memory import Access
+from refnet.emulator.program import Instruction, Line
+
+SECTOR = 32  # global memory moves in sectors of this many bytes
+BANKS, BANK_WIDTH = 32, 4
+
+profiles: ContextVar[tuple["Profile", ...]] = ContextVar("profiles", default=())
+
+
+@dataclass
+class Counts:
+    bytes_read: int = 0  # of global memory, summed over the threads that ask
+    bytes_written: int = 0
+    requests: int = 0  # to global memory: one for each warp and instruction
+    sectors: int = 0  # that those requests touch
+    bank_conflicts: int = 0  # extra turns that shared memory needs
+    instructions: int = 0  # one for each warp
+    lane_instructions: int = 0  # one for each active lane
+
+    @property
+    def sectors_per_request(self) -> float:
+        return self.sectors / self.requests if self.requests else 0.0
+
+    @property
+    def lanes_active(self) -> float:
+        return self.lane_instructions / (WARP * self.instructions) if self.instructions else 0.0
+
+
+@dataclass(repr=False)
+class Profile(Counts):
+    """The totals, and the same counts by array argument and by line of each kernel."""
+
+    launches: int = 0
+    arrays: dict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
+    lines: dict[Line, Counts] = field(default_factory=lambda: defaultdict(Counts))
+    _kernels: dict[tuple[Any, ...], list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def _count_launch(self, kernel: Any, signature: tuple[Any, ...], shared_bytes: int) -> None:
+        self.launches += 1
+        self._kernels[kernel, signature].append(shared_bytes)
+
+    def _count_instructions(self, lines: Counter[Line], mask: np.ndarray) -> None:
+        warps, lanes = int(mask.reshape(-1, WARP).any(axis=1).sum()), int(mask.sum())
+        for line, instructions in lines.items():
+            for counts in (self, self.lines[line]):
+                counts.instructions += warps * instructions
+                counts.lane_instructions += lanes * instructions
+
+    def _count_access(self, access: Access, instruction: Instruction) -> None:
+        region, width = access.region, access.dtype.itemsize * access.count
+        if region.space not in ("global", "shared"):
+            return
+        tallies = [self, self.arrays[region.name.strip("'")]]
+        tallies += [self.lines[line] for line in instruction.origin[-1:]]
+        addresses = access.offsets + region.start % 256
+        if region.space == "shared":
+            conflicts = _bank_conflicts(access.lanes, addresses, width)
+            for counts in tallies:
+                counts.bank_conflicts += conflicts
+            return
+
+        warps = access.lanes // WARP
+        requests = 1 + int(np.count_nonzero(np.diff(warps)))
+        sectors = len(np.unique((warps << 40) + addresses // SECTOR))
+        for counts in tallies:
+            counts.bytes_read += width * len(warps) * (access.verb != "writes")
+            counts.bytes_written += width * len(warps) * (access.verb != "reads")
+            counts.requests += requests
+            counts.sectors += sectors
+
+    def _table(self) -> Table:
+        headings = ("line", "read", "written", "sectors/request", "conflicts", "lanes", "code")
+        rows = [
+            (
+                str(line),
+                f"{counts.bytes_read:,}",
+                f"{counts.bytes_written:,}",
+                f"{counts.sectors_per_request:.1f}" if counts.requests else "-",
+                f"{counts.bank_conflicts:,}",
+                f"{counts.lanes_active:.0%}",
+                linecache.getline(*line).strip()[:60],
+            )
+            for line, counts in sorted(self.lines.items())
+            if counts.requests or counts.bank_conflicts
+        ]
+        caption = (
+            f"On the emulator: launches {self.launches}, global bytes read {self.bytes_read:,}, "
+            f"written {self.bytes_written:,}"
+        )
+        return Table(caption, headings, rows)
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+
+def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int) -> int:
+    """A bank serves one word a turn, to all who want it. Wide accesses go by half or quarter warps."""
+    words_each = max(1, width // BANK_WIDTH)
+    group = lanes // (WARP // words_each)
+    # Being aligned, wide accesses collide in all of their banks or in none, so the first decides.
+    wanted = np.unique((group << 20) + addresses // BANK_WIDTH)
+    group, bank = wanted >> 20, wanted % BANKS
+    turns = np.bincount(group * BANKS + bank, minlength=(group[-1] + 1) * BANKS).reshape(-1, BANKS)
+    return int(np.maximum(turns.max(axis=1) - 1, 0).sum())
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Count every emulated launch inside the block. Layers use the emulator meanwhile, GPU or not."""
+    if reason := toolchain.obstacle():
+        raise RuntimeError(f"profile() runs compiled kernels on the emulator, but {reason}")
+    result = Profile()
+    token = profiles.set((*profiles.get(), result))
+    try:
+        yield result
+    finally:
+        profiles.reset(token)
+        result.arrays, result.lines = dict(result.arrays), dict(result.lines)

@@ -1,0 +1,114 @@
+"""The expected counts were worked out by hand, from the access patterns."""
+
+import numpy as np
+import pytest
+from numba import cuda
+
+import refnet
+from refnet.cuda.runtime.drivers import emulate_on_copies
+from refnet.emulator import emulate, profile
+from tests.helpers import python
+
+
+@cuda.jit
+def strided_copy(x, stride, y):
+    i = cuda.grid(1)
+    if i < len(y):
+        y[i] = x[i * stride]
+
+
+@pytest.mark.parametrize(
+    ("stride", "shift", "sectors"), [(1, 0, 4), (1, 1, 5), (2, 0, 8), (8, 0, 32), (0, 0, 1)]
+)
+def test_bytes_and_sectors(stride, shift, sectors):
+    x, y = np.ones(1024, np.float32)[shift:], np.zeros(64, np.float32)
+    with profile() as p:
+        emulate(strided_copy)[2, 32](x, stride, y)
+    assert (p.launches, p.bytes_read, p.bytes_written) == (1, 256, 256)
+    assert type(p.bytes_read) is int
+    assert (p.arrays["x"].bytes_read, p.arrays["x"].bytes_written) == (256, 0)
+    assert (p.arrays["x"].sectors_per_request, p.arrays["y"].sectors_per_request) == (sectors, 4)
+
+
+def test_the_table_by_line_and_nested_profiles():
+    with profile() as outer:
+        emulate(strided_copy)[1, 32](np.ones(32), 1, np.ones(32))
+        with profile() as inner:
+            emulate(strided_copy)[1, 32](np.ones(8), 1, np.ones(8))
+    emulate(strided_copy)[1, 32](np.ones(8), 1, np.ones(8))
+    assert (outer.launches, outer.bytes_read, inner.launches, inner.bytes_read) == (2, 320, 1, 64)
+
+    ((line, counts),) = [(line, c) for line, c in inner.lines.items() if c.requests]
+    assert line.file == __file__
+    assert 0.25 <= counts.lanes_active < 0.4  # the compiler moves a little ahead of the `if`
+    assert f"test_profiler.py:{line.number}" in repr(inner)
+    assert "<td>y[i] = x[i * stride]</td>" in inner._repr_html_()
+
+
+@cuda.jit
+def strided_shared(stride, y):
+    shared = cuda.shared.array(0, y.dtype)
+    t = cuda.threadIdx.x
+    shared[t * stride] = 1
+    cuda.syncthreads()
+    y[t] = shared[t * stride]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stride", "conflicts"),
+    [
+        ("f4", 1, 0),
+        ("f4", 0, 0),
+        ("f4", 2, 1),
+        ("f4", 32, 31),
+        ("f4", 33, 0),
+        ("f8", 1, 0),
+        ("f8", 2, 2),
+        ("u1", 1, 0),
+    ],
+)
+def test_bank_conflicts(dtype, stride, conflicts):
+    with profile() as p:
+        emulate(strided_shared)[1, 32, 0, 8192](stride, np.zeros(32, dtype))
+    assert p.bank_conflicts == p.arrays["shared"].bank_conflicts == 2 * conflicts
+    assert p.bytes_read == 0
+
+
+def test_layers_are_counted_on_any_executor():
+    with profile() as p:
+        y = refnet.ReLU().on("cuda")(np.full(100, 3, np.float32))
+    assert (p.launches, p.bytes_read, p.bytes_written) == (1, 400, 400)
+    assert (np.asarray(y) == 3).all()
+
+
+class OnAGpu:
+    def __init__(self, values):
+        self.values = np.array(values)
+
+    def copy_to_host(self):
+        return self.values.copy()
+
+    def copy_to_device(self, host):
+        self.values = host
+
+
+def test_a_gpus_buffers_are_copied_out_and_back():
+    x, y = OnAGpu([1.0, 2.0, 3.0]), OnAGpu([0.0, 0.0])
+    with profile() as p:
+        emulate_on_copies(strided_copy, ((1, 1), 32, 0, 0), (x, 2, y))
+    assert (y.values.tolist(), p.bytes_written) == ([1, 3], 16)
+
+
+@pytest.mark.parametrize(
+    ("prelude", "environment"),
+    [("import sys; sys.modules['numba_cuda'] = None", {}), ("", {"REFNET_EXECUTOR": "simulator"})],
+)
+def test_without_a_compiler_it_raises_and_reports_no_zeros(prelude, environment):
+    script = f"""{prelude}
+import refnet, refnet.emulator
+with refnet.emulator.profile():
+    refnet.ReLU().on("cuda")([1.0])
+"""
+    done = python("-c", script, **environment)
+    assert "RuntimeError" in done.stderr
+    assert "runs compiled kernels" in done.stderr
