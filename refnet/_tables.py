@@ -11,13 +11,13 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
 
-    def text(self) -> str:
+    def __repr__(self) -> str:
         rows = [list(map(_printable, row)) for row in (self.headings, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([_printable(self.caption), *lines, *map(_printable, self.notes)])
 
-    def html(self) -> str:
+    def _repr_html_(self) -> str:
         def tags(name: str, texts: Sequence[str]) -> str:
             return "".join(f"<{name}>{html.escape(_printable(text))}</{name}>" for text in texts)
 

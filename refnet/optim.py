@@ -8,7 +8,7 @@ import numpy as np
 
 from refnet._dtypes import compute_type
 from refnet.layers import checks
-from refnet.layers.backends import Tensor
+from refnet.layers.backends import CPU, Tensor
 from refnet.layers.base import Layer
 from refnet.layers.checks import complaint
 from refnet.layers.intake import as_numbers
@@ -67,7 +67,7 @@ class _Optimizer:
         if state is None:
             moments = (asarray(np.zeros(param.size, real), real),) * self._moment_count
             return asarray(param, real).reshape(-1), moments
-        if state.stored is not param:  # other weights were loaded since the last step
+        if state.stored is not param or _edited(param, state.master):  # since the last step
             return asarray(param, real).reshape(-1), state.moments
         return state.master, state.moments
 
@@ -75,6 +75,13 @@ class _Optimizer:
         self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...]
     ) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+
+def _edited(param: Tensor, master: Tensor) -> bool:
+    """Whether someone wrote into a float16 parameter, as only a NumPy array allows."""
+    if not isinstance(param, np.ndarray) or param.dtype == master.dtype:
+        return False
+    return not np.array_equal(param.reshape(-1), CPU.asarray(master, param.dtype))
 
 
 class SGD(_Optimizer):
@@ -89,7 +96,10 @@ class SGD(_Optimizer):
     def _update(
         self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...]
     ) -> tuple[Tensor, ...]:
-        return self.layer.backend.sgd_step(weight, grad, *moments, float(self.lr), self.momentum)
+        options = (float(self.lr), self.momentum)
+        weight, velocity = self.layer.backend.sgd_step(weight, grad, *moments, *options)
+        # Without momentum nothing is remembered, not even an infinity: 0 * inf would be NaN.
+        return (weight, velocity) if self.momentum else (weight, *moments)
 
 
 class Adam(_Optimizer):

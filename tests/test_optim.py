@@ -66,3 +66,17 @@ def test_bad_gradients_change_nothing(device):
     with pytest.raises(ValueError, match=r"grads lacks \['bias'\]"):
         optimizer.step({"weight": [[1]]})
     assert item(layer.params["weight"]) == 1
+
+
+def test_a_weight_edited_in_place_is_not_overwritten(dtype):
+    optimizer = SGD(single_weight("cpu", dtype), lr=1)
+    weights_after(optimizer, [1])
+    optimizer.layer.params["weight"][...] = 5
+    assert weights_after(optimizer, [1]) == [4]
+
+
+def test_plain_sgd_forgets_an_infinite_gradient(device):
+    optimizer = SGD(single_weight(device), lr=1)
+    weights_after(optimizer, [np.inf])
+    optimizer.layer.load_params({"weight": [[3]]})
+    assert weights_after(optimizer, [1]) == [2]

@@ -2,8 +2,10 @@
 
 import typer
 
+from refnet.cli.bench import bench
 from refnet.cli.info import info
 from refnet.cli.parity import parity
+from refnet.cli.profile import profile
 from refnet.cli.train import train
 
 __all__ = ["app"]
@@ -14,5 +16,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, parity, info):
+for command in (train, parity, profile, bench, info):
     app.command()(command)

@@ -1,4 +1,3 @@
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -6,15 +5,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from refnet.cli.terminal import fail, out, progress_bar, start_executor
+from refnet.cli.terminal import Dtype, fail, out, progress_bar, start_executor
 from refnet.testing import Comparison, check_parity
 from refnet.testing.cases import cases
-
-
-class Dtype(StrEnum):
-    float16 = "float16"
-    float32 = "float32"
-    float64 = "float64"
 
 
 def parity(

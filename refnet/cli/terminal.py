@@ -1,5 +1,7 @@
 """What the subcommands share: results go to standard output, progress and errors to the other."""
 
+import re
+from enum import StrEnum
 from typing import NoReturn
 
 import typer
@@ -10,6 +12,19 @@ from refnet.cuda import executor
 from refnet.cuda.runtime.choice import ExecutorError
 
 out = Console(markup=False, highlight=False, emoji=False)
+
+
+class Dtype(StrEnum):
+    float16 = "float16"
+    float32 = "float32"
+    float64 = "float64"
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x×]\s*|\s+", text.strip("()[], "))
+    if not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        fail(f"--shape: {text!r} should be positive sizes, such as 64,1024")
+    return tuple(map(int, sizes))
 
 
 def progress_bar() -> Progress:

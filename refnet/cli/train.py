@@ -1,15 +1,14 @@
 from enum import StrEnum
 from functools import partial
-from io import BytesIO
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from refnet import training
-from refnet._files import write_atomically
-from refnet.cli.terminal import fail, progress_bar, start_executor
+from refnet.cli.outputs import check_figure_path, write_figure
+from refnet.cli.terminal import progress_bar, start_executor
 
 
 class Backends(StrEnum):
@@ -26,7 +25,7 @@ def train(
     ] = Path("training.png"),
 ) -> None:
     """Train a gated residual network on handwritten digits, the same way on each back end."""
-    image_format = _image_format(plot)
+    check_figure_path(plot)
     runs = {}
     job = training.FULL_JOB
     if backend != Backends.cuda:
@@ -53,24 +52,10 @@ def train(
     if len(histories) == 2:
         gaps = np.diff([history.losses for history in histories.values()], axis=0)
         typer.echo(f"largest gap between the losses: {np.abs(gaps).max():.1e}")
-    try:
-        write_atomically(plot, _draw(histories, image_format))
-    except OSError as error:
-        fail(f"cannot write the plot: {error}")
-    typer.echo(f"plot: {plot}")
+    write_figure(plot, _draw(histories))
 
 
-def _image_format(path: Path) -> str:
-    """Asked before training, so that a slip in the name does not cost the run."""
-    if not path.parent.is_dir():
-        fail(f"--plot: there is no folder {str(path.parent)!r}")
-    suffix = path.suffix.lower().removeprefix(".") or "png"
-    if suffix not in ("png", "pdf", "svg", "jpg", "jpeg"):
-        fail(f"--plot: {path.name!r} should end in .png, .pdf, .svg or .jpg")
-    return suffix
-
-
-def _draw(histories: dict[str, training.History], image_format: str) -> bytes:
+def _draw(histories: dict[str, training.History]) -> Any:
     from matplotlib.figure import Figure
 
     from refnet import plot
@@ -81,6 +66,4 @@ def _draw(histories: dict[str, training.History], image_format: str) -> bytes:
     plot.gradient_norms(
         {name: history.gradient_norms for name, history in histories.items()}, right
     )
-    image = BytesIO()
-    figure.savefig(image, format=image_format)
-    return image.getvalue()
+    return figure

@@ -28,10 +28,10 @@ def cross_entropy_forward(
     target: as logits, or (outer, 1, inner) integer labels with -1 for "ignored".
     The other statistics: (outer, 1, inner).
     """
-    mass = _mass(logits, target, class_weight, smoothing)
-    total_mass = row_sum(mass)
     peak = row_max(logits)
     log_total = log_of_total(logits - peak)
+    mass = _mass(logits, target, class_weight, smoothing)
+    total_mass = row_sum(mass)
     losses = row_sum(_weigh(mass, (peak - logits) + log_total))
 
     counts = np.ones_like(losses)
@@ -47,14 +47,15 @@ def _mass(logits: Array, target: Array, class_weight: Array | None, smoothing: f
     if target.dtype.kind == "f":
         mass = (1 - smoothing) * target + smoothing / n
     else:
-        one_hot = np.equal(np.arange(n)[:, None], target, out=np.empty_like(logits))
-        mass = ((1 - smoothing) * one_hot + smoothing / n) * (target >= 0)
+        mass = np.full_like(logits, smoothing / n)
+        np.put_along_axis(mass, target, 1 - smoothing + smoothing / n, axis=1)
+        mass *= target >= 0
     return mass if class_weight is None else mass * class_weight[:, None]
 
 
 def _weigh(mass: Array, value: Array) -> Array:
     """mass * value, except that no mass gives 0 even on a masked logit's infinity."""
-    return np.where(mass == 0, 0, mass * value)
+    return np.multiply(mass, value, out=np.zeros_like(value), where=mass != 0)
 
 
 def _normalize(
@@ -78,6 +79,8 @@ def cross_entropy_backward(
     dloss: (). logits, dlogits: (outer, n, inner). The rest are as in the forward pass.
     """
     _, peak, log_total, total_mass, scale = statistics
-    mass = _mass(logits, target, class_weight, smoothing)
     p = np.exp((logits - peak) - log_total)
-    return dloss * scale * (_weigh(total_mass, p) - mass)
+    dlogits = _weigh(total_mass, p)
+    dlogits -= _mass(logits, target, class_weight, smoothing)
+    dlogits *= dloss * scale
+    return dlogits

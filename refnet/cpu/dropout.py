@@ -9,6 +9,7 @@ from refnet.cpu.runtime import Array
 __all__ = ["dropout_backward", "dropout_forward"]
 
 LOW_WORD = 0xFFFFFFFF
+BLOCKS_AT_ONCE = 8192  # so that Philox's hundred steps work in the CPU's cache
 
 
 def dropout_forward(x: Array, p: float, seed: int) -> Array:
@@ -20,10 +21,12 @@ def dropout_forward(x: Array, p: float, seed: int) -> Array:
     """
     threshold, scale = int(p * 2**32), 1 / (1 - p)
     key = (seed & LOW_WORD, seed >> 32)
-    block = np.arange((x.size + 3) // 4, dtype=np.uint64)
-    words = philox((block & LOW_WORD, block >> 32, 0, 0), key)
-    kept = np.stack(words, axis=1).reshape(-1)[: x.size] >= threshold
-    return np.where(kept, x * scale, 0)
+    kept = np.empty(((x.size + 3) // 4, 4), bool)
+    for first in range(0, len(kept), BLOCKS_AT_ONCE):
+        block = np.arange(first, min(first + BLOCKS_AT_ONCE, len(kept)), dtype=np.uint64)
+        words = philox((block & LOW_WORD, block >> 32, 0, 0), key)
+        kept[first : first + BLOCKS_AT_ONCE] = np.stack(words, axis=1) >= threshold
+    return np.where(kept.reshape(-1)[: x.size], x * scale, 0)
 
 
 def dropout_backward(dy: Array, p: float, seed: int) -> Array:

@@ -21,13 +21,14 @@ def layer_norm_forward(
     mean = row_sum(x) / cols
     centered = x - mean
     residue = row_sum(centered) / cols
-    centered = centered - residue
+    centered -= residue
     squares = row_sum(centered * centered)
     rstd = 1 / np.sqrt(squares / cols + eps)
 
     y = centered * rstd
     if weight is not None:
-        y = y * weight + bias
+        y *= weight
+        y += bias
     return y, (mean, residue, rstd)
 
 
@@ -44,11 +45,13 @@ def layer_norm_backward(
     cols = x.shape[1]
     mean, residue, rstd = statistics
     normal = ((x - mean) - residue) * rstd
-    dnormal = dy if weight is None else dy * weight
+    dnormal = dy.copy() if weight is None else dy * weight
 
     via_mean = row_sum(dnormal) / cols
     via_variance = row_sum(dnormal * normal) / cols
-    dx = rstd * (dnormal - via_mean - normal * via_variance)
+    dnormal -= via_mean
+    dnormal -= normal * via_variance
+    dx = np.multiply(rstd, dnormal, out=dnormal)
     if weight is None:
         return dx, None, None
 

@@ -25,7 +25,9 @@ def log_of_total(shifted: Array) -> Array:
     """
     at_peak = shifted == 0
     ones = row_count(at_peak, shifted.dtype)
-    rest = row_sum(np.where(at_peak, 0, np.exp(shifted)))
+    terms = np.exp(shifted)
+    terms[at_peak] = 0
+    rest = row_sum(terms)
     return np.log1p((ones - 1) + rest)
 
 

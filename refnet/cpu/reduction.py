@@ -15,7 +15,7 @@ def reduction_forward(x: Array, op: str, coeff: float) -> Array:
     if op == "max":
         return coeff * row_max(x)
     if op == "min":
-        return coeff * -row_max(-x)
+        return coeff * x.min(axis=1, keepdims=True)
     terms = np.abs(x) if op == "asum" else x * x if op == "sumsq" else x
     divisor = x.shape[1] if op == "mean" else 1
     return coeff * (row_sum(terms) / divisor)

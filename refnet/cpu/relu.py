@@ -12,7 +12,7 @@ def relu_forward(x: Array) -> Array:
 
     x, y: (size,).
     """
-    return np.where(x <= 0, 0, x)
+    return np.maximum(x, 0)
 
 
 def relu_backward(dy: Array, x: Array) -> Array:

@@ -13,7 +13,7 @@ def sigmoid_forward(x: Array) -> Array:
     x, y: (size,).
     """
     decay = np.exp(-np.abs(x))
-    return np.where(x >= 0, 1, decay) / (1 + decay)
+    return np.maximum(decay, x >= 0) / (1 + decay)  # the numerator is 1 where x >= 0
 
 
 def sigmoid_backward(dy: Array, x: Array) -> Array:
@@ -22,5 +22,5 @@ def sigmoid_backward(dy: Array, x: Array) -> Array:
     dy, x, dx: (size,).
     """
     decay = np.exp(-np.abs(x))
-    slope = decay / ((1 + decay) * (1 + decay))
+    slope = decay / (1 + decay) ** 2
     return dy * slope

@@ -13,9 +13,11 @@ def softmax_forward(x: Array) -> Array:
     x, y: (outer, n, inner); the maximum and the sum run over n.
     """
     peak = row_max(x)
-    exps = np.exp(x - peak)
-    total = row_sum(exps)
-    return exps / total
+    y = x - peak
+    np.exp(y, out=y)
+    total = row_sum(y)
+    y /= total
+    return y
 
 
 def softmax_backward(dy: Array, y: Array) -> Array:

@@ -21,5 +21,5 @@ def tanh_backward(dy: Array, x: Array) -> Array:
     dy, x, dx: (size,).
     """
     decay = np.exp(-2 * np.abs(x))
-    slope = 4 * decay / ((1 + decay) * (1 + decay))
+    slope = 4 * (decay / (1 + decay) ** 2)
     return dy * slope

@@ -102,7 +102,10 @@ def _forward(real: Real, per_thread: int, pack: int, dense: bool) -> Kernel:
         my_logits = cuda.local.array(per_thread, real)
         mass = cuda.local.array(per_thread, real)
 
-        # Beside the tally goes gap = sum(mass * (peak - logits)), which grows when the peak does.
+        # A position's loss, sum(mass * ((peak - logits) + log_total)), is split in two:
+        #     gap = sum(mass * (peak - logits))      and      sum(mass) * log_total.
+        # The gap can be summed before the peak is known: when the peak rises by d, all the mass
+        # so far lies d further below it.
         mine = empty_tally(my_logits)
         my_mass, my_gap = real(0), real(0)
         for tile in range(row.tiles):
@@ -123,7 +126,7 @@ def _forward(real: Real, per_thread: int, pack: int, dense: bool) -> Kernel:
         write_scalar(peaks, row, peak)
         write_scalar(log_totals, row, log_total)
         write_scalar(total_masses, row, total_mass)
-        if not dense:
+        if not dense:  # only labels are ever counted
             label = read_scalar(target, row, int64(0))
             count = real(0) if label < 0 else class_weight[label] if weighted else real(1)
             write_scalar(counts, row, count)

@@ -75,8 +75,8 @@ def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
         cols = real(row.n)
         mean, residue, squares = _center(values, cols, row, 0)
         rstd = real(1) / math.sqrt(squares / cols + eps)
+        _write_statistics(statistics, row, mean, residue, rstd)  # first, to free their registers
         _scale_and_store(y, values, rstd, weight, bias, affine, row, 0)
-        _write_statistics(statistics, row, mean, residue, rstd)
 
     return kernel
 
@@ -190,7 +190,8 @@ def layer_norm_backward(
 
     # A row that is too long to hold needs a pass of its own for the two means.
     plan = _plan_backward(rows, x)
-    means = statistics[:2]
+    unused = statistics[:2]  # stands in for a pair of arrays that the kernel will not touch
+    means = partials = unused
     if plan.streamed:
         means = (empty((rows, 1), plan.real), empty((rows, 1), plan.real))
         plan.launch(_backward_means, *inputs, means)
@@ -198,7 +199,6 @@ def layer_norm_backward(
     # Each team goes down a strip of rows, and sums that strip's part of dweight and dbias.
     strip = max(MIN_STRIP, plan.threads * plan.layout.tiles // BUSY_THREADS) if affine else 1
     strips = ceil_div(rows, strip)
-    partials = means
     if affine:
         partials = (empty((1, strips, cols), plan.real), empty((1, strips, cols), plan.real))
     args = (*inputs, means, rows, strip, dx, partials)

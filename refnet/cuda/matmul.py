@@ -95,16 +95,14 @@ def _kernel(real: Real, tile: int, square: int) -> Kernel:
     both_slabs, square_size = 2 * slab_size, square * square
 
     @device_function
-    def accumulate(
-        sums: Registers, a_slabs: Buffer, a_at: int, b_slabs: Buffer, b_at: int, step: int
-    ) -> None:
+    def accumulate(sums: Registers, a_slabs: Buffer, a_at: int, b_slabs: Buffer, b_at: int) -> None:
         """Add the outer product of this thread's piece of a column of a and of a row of b."""
         my_a = cuda.local.array(square, real)
         my_b = cuda.local.array(square, real)
         # A thread's packs lie `side` packs apart, so that a warp reads neighbouring ones.
         for i in range(0, square, PACK):
-            load_pack(my_a, i, a_slabs, a_at + step * width + i * side, PACK)
-            load_pack(my_b, i, b_slabs, b_at + step * width + i * side, PACK)
+            load_pack(my_a, i, a_slabs, a_at + i * side, PACK)
+            load_pack(my_b, i, b_slabs, b_at + i * side, PACK)
         for i in range(square):
             for j in range(square):
                 sums[i * square + j] += my_a[i] * my_b[j]
@@ -150,14 +148,14 @@ def _kernel(real: Real, tile: int, square: int) -> Kernel:
             _fetch(next_b, b, b_shape, tile, left, k, stop)
             # The compiler will not unroll a loop this long, so the slab's steps are written out.
             a_at, b_at = slab + my_top, slab + my_left
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 0)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 1)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 2)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 3)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 4)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 5)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 6)
-            accumulate(sums, a_slabs, a_at, b_slabs, b_at, 7)
+            accumulate(sums, a_slabs, a_at + 0 * width, b_slabs, b_at + 0 * width)
+            accumulate(sums, a_slabs, a_at + 1 * width, b_slabs, b_at + 1 * width)
+            accumulate(sums, a_slabs, a_at + 2 * width, b_slabs, b_at + 2 * width)
+            accumulate(sums, a_slabs, a_at + 3 * width, b_slabs, b_at + 3 * width)
+            accumulate(sums, a_slabs, a_at + 4 * width, b_slabs, b_at + 4 * width)
+            accumulate(sums, a_slabs, a_at + 5 * width, b_slabs, b_at + 5 * width)
+            accumulate(sums, a_slabs, a_at + 6 * width, b_slabs, b_at + 6 * width)
+            accumulate(sums, a_slabs, a_at + 7 * width, b_slabs, b_at + 7 * width)
             slab = slab_size - slab
 
         for j in range(0, square, PACK):

@@ -78,7 +78,9 @@ def _is_extreme(x: Real, extreme: Real) -> Real:
     return type(x)(x == extreme)
 
 
-_OPS = {  # the term, how terms combine, the result for no terms, and padding whose term is that
+# For each op: the term, how terms combine, the result for no terms, and a harmless padding.
+# "ties" is the backward pass's row_count(x == extreme), and its padding, NaN, equals no extreme.
+_OPS = {
     "sum": (_itself, add, 0.0, 0.0),
     "asum": (_magnitude, add, 0.0, 0.0),
     "sumsq": (_square, add, 0.0, 0.0),

@@ -36,7 +36,8 @@ def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
         peak = row_max(values, row)
         for k in range(per_thread):
             values[k] = math.exp(values[k] - peak)
-        scale = real(1) / row_sum(values, row)
+        total = row_sum(values, row)
+        scale = real(1) / total  # one division, and not one for each value
         for k in range(per_thread):
             values[k] *= scale
         store_row(y, values, row, 0)
@@ -64,7 +65,8 @@ def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
             my_total = my_total * math.exp(my_peak - new_peak) + own_sum(values)
             my_peak = new_peak
         peak = team_max(my_peak, row)
-        scale = real(1) / team_sum(my_total * math.exp(my_peak - peak), row)
+        total = team_sum(my_total * math.exp(my_peak - peak), row)
+        scale = real(1) / total
 
         for tile in range(row.tiles):
             load_row(values, x, row, tile, real(0))

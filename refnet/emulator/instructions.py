@@ -67,15 +67,16 @@ def _with_carry(instruction: Instruction, program: Program) -> Step:
     opcode, takes_carry = instruction.opcode[:3], instruction.opcode[3:] == "c"
     if instruction.types != [U32] or opcode not in ("add", "sub", "mad"):
         raise unknown(instruction)
+    is_high = "hi" in instruction.modifiers
     target, *operands = instruction.operands
     sources = [reader(operand, U32, program) for operand in operands]
 
     def step(lanes: Lanes) -> None:
         a, b, *rest = (source(lanes).astype(np.uint64) for source in sources)
         if opcode == "mad":
-            a, b = (a * b) >> 32 if "hi" in instruction.modifiers else (a * b) & 0xFFFFFFFF, rest[0]
-        b = b + lanes.read("carry", PRED) if takes_carry else b
-        result = a - b if opcode == "sub" else a + b
+            a, b = (a * b >> np.uint64(32 * is_high)) & np.uint64(0xFFFFFFFF), rest[0]
+        carry = lanes.read("carry", PRED) & takes_carry
+        result = a - b - carry if opcode == "sub" else a + b + carry
         lanes.write(target, result.astype(U32))
         if "cc" in instruction.modifiers:
             lanes.write("carry", result >> 32 != 0)

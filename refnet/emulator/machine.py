@@ -83,10 +83,12 @@ class Machine:
             return dict([waiting.popitem()])
         for position in in_warps:
             mask, members = waiting[position], self._passages[position].members
-            complete = mask & (lane_bits(lanes.alive & ~mask) & members(lanes) == 0)  # type: ignore[misc]
+            assert members is not None
+            absent = lane_bits(lanes.alive & ~mask) & members(lanes)
+            complete, incomplete = np.where(absent, False, mask), np.where(absent, mask, False)
             if complete.any():
-                waiting[position] = mask & ~complete
-                if not waiting[position].any():
+                waiting[position] = incomplete
+                if not incomplete.any():
                     del waiting[position]
                 return {position: complete}
         if in_warps:
@@ -107,7 +109,7 @@ class Machine:
         """Threads may return early. They may not wait elsewhere, or go round and work on."""
         if mask.all():
             return
-        absent = ~mask & mask.reshape(-1, lanes.per_block).any(axis=1)[lanes.block_of]
+        absent = ~mask & np.isin(lanes.block_of, lanes.block_of[mask])
         skipped = absent & (lanes.alive | np.isin(last_store, self._passages_beyond(position)))
         if skipped.any():
             lane = int(np.argmax(skipped))

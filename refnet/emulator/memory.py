@@ -6,8 +6,7 @@ address still tells which array was meant.
 
 import math
 import weakref
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -58,13 +57,14 @@ def as_items(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return data[: len(data) - len(data) % dtype.itemsize].view(dtype)
 
 
-class Access(NamedTuple):
+@dataclass(slots=True)
+class Access:
     """What one instruction does to one array: `count` items of `dtype` for each of `lanes`."""
 
     verb: str  # reads, writes or updates
     region: Region
     dtype: np.dtype
-    count: int  # type: ignore[assignment]
+    count: int
     lanes: np.ndarray
     which: slice | np.ndarray  # those lanes among the running ones
     offsets: np.ndarray  # in bytes, from the start of the array
@@ -130,7 +130,7 @@ class Memory:
             here = (addresses >= window) & (addresses < window + span)
             if not here.all():
                 return [
-                    access._replace(which=np.flatnonzero(part)[access.which])
+                    replace(access, which=np.flatnonzero(part)[access.which])
                     for part in (here, ~here)
                     for access in self.locate(verb, addresses[part], lanes[part], dtype, count)
                 ]

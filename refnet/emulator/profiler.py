@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,20 @@ class Profile(Counts):
             counts.requests += requests
             counts.sectors += sectors
 
+    def resources(self, cc: tuple[int, int] = (9, 0)) -> Table:
+        """Each kernel's registers, stack and shared memory, as built for that kind of GPU."""
+        rows = []
+        for (kernel, signature), dynamic_bytes in self._kernels.items():
+            registers, stack, shared = toolchain.resources(kernel, signature, cc)
+            function = kernel.py_func
+            name = (
+                f"{Path(function.__code__.co_filename).stem}.{function.__qualname__.split('.<')[0]}"
+            )
+            figures = (len(dynamic_bytes), registers, stack, shared + max(dynamic_bytes))
+            rows.append((name, *(f"{figure:,}" for figure in figures)))
+        headings = ("kernel", "launches", "registers", "stack bytes", "shared bytes")
+        return Table(f"Built for sm_{cc[0]}{cc[1]}", headings, rows)
+
     def _table(self) -> Table:
         headings = ("line", "read", "written", "sectors/request", "conflicts", "lanes", "code")
         rows = [
@@ -105,14 +120,14 @@ class Profile(Counts):
         return Table(caption, headings, rows)
 
     def __repr__(self) -> str:
-        return self._table().text()
+        return repr(self._table())
 
     def _repr_html_(self) -> str:
-        return self._table().html()
+        return self._table()._repr_html_()
 
 
 def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int) -> int:
-    """A bank serves one word a turn, to all who want it. Wide accesses go by half or quarter warps."""
+    """A bank serves one word a turn, to all who want it. Wide accesses go by parts of a warp."""
     words_each = max(1, width // BANK_WIDTH)
     group = lanes // (WARP // words_each)
     # Being aligned, wide accesses collide in all of their banks or in none, so the first decides.
@@ -124,7 +139,7 @@ def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int) -> int
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Count every emulated launch inside the block. Layers use the emulator meanwhile, GPU or not."""
+    """Count every emulated launch inside the block. Layers are emulated meanwhile, GPU or not."""
     if reason := toolchain.obstacle():
         raise RuntimeError(f"profile() runs compiled kernels on the emulator, but {reason}")
     result = Profile()

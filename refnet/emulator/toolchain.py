@@ -138,11 +138,18 @@ def _compile(
     from numba import cuda
     from numba.cuda import cudaimpl, dispatcher
     from numba.cuda.core.errors import NumbaDebugInfoWarning
+    from numba.cuda.cudadrv import nvvm
 
-    compile_cuda, options = dispatcher.compile_cuda, kernel.targetoptions
+    compile_cuda, compile_ir = dispatcher.compile_cuda, nvvm.compile_ir
+    options = kernel.targetoptions
 
     def compile_with_lines(*args: Any, **flags: Any) -> Any:
         return compile_cuda(*args, **flags | {"lineinfo": not flags["debug"]})
+
+    def compile_without_variables(modules: list[str], **flags: Any) -> Any:
+        # Along with lines Numba tracks variables, and on some large kernels NVVM then fails.
+        tracking = re.compile(r'call void @"llvm\.dbg\..*')
+        return compile_ir([tracking.sub("", module) for module in modules], **flags)
 
     with (
         # A kernel typed at a prompt has no source file, and its line numbers serve all the same.
@@ -152,6 +159,7 @@ def _compile(
             dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=cc)
         ),
         mock.patch.object(dispatcher, "compile_cuda", compile_with_lines),
+        mock.patch.object(nvvm, "compile_ir", compile_without_variables),
         mock.patch.object(cudaimpl, "_get_unique_smem_id", _naming(cudaimpl._get_unique_smem_id)),
     ):
         code, _ = cuda.compile(

@@ -22,6 +22,7 @@ Function = Callable[..., Any]
 
 class Backend:
     name: str
+    array_types: tuple[type, ...]
 
     def adopt(self, value: Any) -> Tensor | None:
         """`value` as this back end's array, if it is already in its memory and not the host's."""
@@ -30,6 +31,22 @@ class Backend:
     def asarray(self, array: Tensor, dtype: DTypeLike) -> Tensor:
         """A NumPy array, or one of this back end's, as one of this back end's with `dtype`."""
         raise NotImplementedError
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._of_twins("add", a, b)
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._of_twins("multiply", a, b)
+
+    def _of_twins(self, name: str, a: Any, b: Any) -> Tensor:
+        """Users' layers call these two, and NumPy would broadcast where a kernel cannot."""
+        if not all(isinstance(array, self.array_types) for array in (a, b)):
+            came = f"a {type(a).__name__} and a {type(b).__name__}"
+            raise TypeError(f"{name}: got {came}; expected arrays from take_input or a layer")
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            came = f"{a.dtype} {a.shape} and {b.dtype} {b.shape}"
+            raise ValueError(f"{name}: got {came}; expected one shape and one dtype")
+        return self._wrap(functions_of(self.name)[name])(a, b)
 
     def _wrap(self, function: Function) -> Function:
         return function
@@ -46,6 +63,7 @@ class Backend:
 
 class CpuBackend(Backend):
     name = "cpu"
+    array_types = (np.ndarray, np.generic)
 
     def asarray(self, array: Tensor, dtype: DTypeLike) -> Tensor:
         # In C order, so that the order of a sum, and with it every bit, is the same for any layout.
@@ -79,6 +97,7 @@ class CpuBackend(Backend):
 
 class CudaBackend(Backend):
     name = "cuda"
+    array_types = (DeviceArray,)
 
     def adopt(self, value: Any) -> Tensor | None:
         if isinstance(value, DeviceArray):

@@ -83,11 +83,7 @@ class Layer:
 
     def _children(self) -> Iterator[tuple[str, "Layer"]]:
         for name, value in vars(self).items():
-            if isinstance(value, Layer):
-                yield name, value
-            elif isinstance(value, list | tuple | dict):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((f"{name}.{i}", item) for i, item in items if isinstance(item, Layer))
+            yield from _layers_in(name, value)
 
     def _slots(self) -> Iterator[tuple[str, "Layer", str]]:
         """Each parameter's full name, the layer that owns it, and its name there."""
@@ -213,6 +209,14 @@ class Layer:
                 raise TypeError(complaint(self, "cache", "is from the other back end", expected))
 
 
+def _layers_in(name: str, value: Any) -> Iterator[tuple[str, Layer]]:
+    if isinstance(value, Layer):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _layers_in(f"{name}.{key}", item)
+
+
 class _Params(dict[str, Tensor]):
     """`layer.params`: a dict in which assigning to a name also sets the layer's parameter."""
 
@@ -226,6 +230,10 @@ class _Params(dict[str, Tensor]):
             raise ValueError(complaint(self._layer, "the name", f"is {name!r}", expected))
         super().__setitem__(name, self._layer._as_param(name, value))
         self._layer._replace_params({name: self[name]})
+
+    def update(self, *args: Any, **named: Any) -> None:
+        for name, value in dict(*args, **named).items():
+            self[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

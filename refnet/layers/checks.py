@@ -49,7 +49,7 @@ def fraction(owner: object, name: str, value: Any) -> float:
 
 
 def flag(owner: object, name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise TypeError(complaint(owner, name, f"is {value!r}", "True or False"))
     return bool(value)
 

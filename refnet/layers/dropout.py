@@ -28,7 +28,7 @@ class Dropout(Layer):
         self, x: Any, *, train: bool = False, seed: int | None = None
     ) -> tuple[Tensor, DropoutCache]:
         x, seed = self.take_input(x), checked_seed(self, seed)
-        if not train or self.p == 0:
+        if not checks.flag(self, "train", train) or self.p == 0:
             return x, DropoutCache(None, x.shape, x.dtype)
         seed = fresh_seed() if seed is None else seed
         y = self.backend.dropout_forward(x.reshape(-1), self.p, seed)

@@ -66,6 +66,8 @@ class GatedResidualNetwork(Layer):
         if context_dim is not None:
             context_dim = checks.integer(self, "context_dim", context_dim, least=1)
         self.context_dim = context_dim
+        self.eps = checks.not_negative(self, "eps", eps)
+        self.affine = checks.flag(self, "affine", affine)
         self.axis = checks.integer(self, "axis", axis)
         if output_dim == 1:
             warnings.warn(
@@ -82,9 +84,7 @@ class GatedResidualNetwork(Layer):
         self.fc2 = Linear(hidden_dim, output_dim, **init)
         self.dropout = Dropout(checks.fraction(self, "dropout", dropout))
         self.glu = GLU(output_dim, **init)
-        self.norm = LayerNorm(
-            output_dim, checks.not_negative(self, "eps", eps), checks.flag(self, "affine", affine)
-        )
+        self.norm = LayerNorm(output_dim, eps, affine)
 
     def forward(
         self, x: Any, context: Any = None, *, train: bool = False, seed: int | None = None

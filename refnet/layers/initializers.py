@@ -58,4 +58,6 @@ def initialize(
             raise ValueError(checks.complaint(owner, name, came, str(shape)))
     else:
         values = np.full(shape, how)
+    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+        raise ValueError(checks.complaint(owner, name, "gives NaN or overflows", "float32 values"))
     return values.astype(np.float32)

@@ -36,7 +36,9 @@ class Sequential(Layer):
     def forward(
         self, x: Any, *others: Any, train: bool = False, seed: int | None = None
     ) -> tuple[Tensor, SequentialCache]:
-        inputs, seed = (self.take_input(x), *others), checked_seed(self, seed)
+        if self.layers[0].dtype is None:  # lists and integers must suit the parameters further on
+            x = self.take_input(x)
+        inputs, seed = (x, *others), checked_seed(self, seed)
         caches = []
         for position, layer in enumerate(self.layers):
             y, cache = layer.forward(*inputs, train=train, seed=child_seed(seed, position))
@@ -47,6 +49,9 @@ class Sequential(Layer):
     def backward(self, dy: Any, cache: SequentialCache) -> Backward:
         self._check_cache(cache, SequentialCache)
         grads: Grads = {}
+        if len(cache.layers) != len(self.layers):
+            came = f"is of {len(cache.layers)} layers"
+            raise ValueError(complaint(self, "cache", came, str(len(self.layers))))
         for position in reversed(range(len(self.layers))):
             dinputs, own = self.layers[position].backward(dy, cache.layers[position])
             dy = dinputs[0]

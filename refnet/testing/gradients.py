@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refnet.cuda import executor
+from refnet.emulator import sanitize
 from refnet.layers.base import Layer
 from refnet.testing.passes import (
     OUTPUT,
     both_passes,
     check_is_layer,
     input_gradient,
+    is_float,
     on_host,
     param_gradient,
     random_gradient,
@@ -38,16 +40,16 @@ def check_gradients(
     options: dict[str, Any] = {"train": train, "seed": seed}
     subject = layer.astype(np.float64)
     cpu = subject.on("cpu")
-    inputs = tuple(np.array(x, np.float64) for x in on_host(inputs))  # copies, to be moved about
+    inputs = _movable(cpu, on_host(inputs), options)
 
     def evaluate() -> np.ndarray:
         return np.array(cpu(*inputs, **options))
 
     y = evaluate()
-    if np.isnan(y).any() or (y.size and not np.isfinite(y).any()):
-        raise ValueError(f"check_gradients: the output of {type(layer).__name__} is not finite")
+    _check_output(type(layer).__name__, y, evaluate())
     dy = np.where(np.isfinite(y), random_gradient(y), 0)  # -inf is how log-softmax shows a mask
-    got = both_passes(subject, inputs, dy, **options)
+    with sanitize():
+        got = both_passes(subject, inputs, dy, **options)
     y_error = allowed_errors(cpu, inputs, dy, {OUTPUT: y}, **options)[OUTPUT]
 
     def judge(names: list[str], x: np.ndarray) -> Comparison:
@@ -57,9 +59,8 @@ def check_gradients(
             if got[name].shape != x.shape:
                 return failure(name, f"has shape {got[name].shape}; expected {x.shape}")
         indices = _sample(x, max_elements)
-        slopes, allowed = _differences(evaluate, x, indices, y, dy, y_error)
         gradient = sum(got[name].reshape(-1)[indices] for name in names)
-        worst = compare(names[0], gradient, slopes, allowed)
+        worst = _compare(names[0], gradient, _differences(evaluate, x, indices, y, dy, y_error))
         if worst.index is None:
             return worst
         return replace(
@@ -71,10 +72,64 @@ def check_gradients(
         (list(map(param_gradient, names)), cpu.params[names[0]]) for names in cpu._aliases()
     ]
     comparisons = [judge(names, x) for names, x in tensors]
+    if not comparisons:
+        comparisons.append(failure("backward", "returned no gradient"))
+    known = {OUTPUT, *(name for names, _ in tensors for name in names)}
+    comparisons += [failure(name, "belongs to no parameter") for name in got if name not in known]
+    comparisons += [
+        Comparison(input_gradient(i), 0.0, problem="is None, and was not checked")
+        for i, x in enumerate(inputs)
+        if is_float(x) and input_gradient(i) not in got
+    ]
 
     where = "cpu" if layer.device == "cpu" else f"cuda ({executor()})"
     title = f"{type(layer).__name__} in float64, backward on {where} against finite differences"
-    return Report(title, tuple(comparisons or [failure("backward", "returned no gradient")]))
+    return Report(title, tuple(comparisons))
+
+
+def _movable(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """float64 copies, except of integers that get no gradient: those are labels or indices."""
+    inputs = tuple(np.array(x, np.float64 if is_float(x) else None) for x in inputs)
+    with np.errstate(invalid="ignore"):
+        found = both_passes(layer, inputs, random_gradient(layer(*inputs, **options)), **options)
+    return tuple(
+        x.astype(np.float64) if input_gradient(i) in found else x for i, x in enumerate(inputs)
+    )
+
+
+def _check_output(layer: str, y: np.ndarray, again: np.ndarray) -> None:
+    problem = ""
+    if y.dtype != np.float64:
+        problem = f"is {y.dtype} for float64 inputs, which is too coarse for finite differences"
+    elif np.isnan(y).any() or (y.size and not np.isfinite(y).any()):
+        problem = "is not finite"
+    elif not np.array_equal(y, again):
+        problem = "changes from call to call; draw any random numbers from `seed`"
+    if problem:
+        raise ValueError(f"check_gradients: the output of {layer} {problem}")
+
+
+class _Slopes(NamedTuple):
+    """Central differences, and three reasons for which the true slopes may be elsewhere."""
+
+    values: np.ndarray
+    rounding: np.ndarray
+    truncation: np.ndarray  # the step is not infinitely small
+    kink: np.ndarray  # where left and right differ, anything between them is a gradient
+
+
+def _compare(name: str, gradient: Any, slopes: _Slopes) -> Comparison:
+    values, rounding, truncation, kink = slopes
+    doubt = truncation - 10 * rounding
+    if values.size and np.mean(doubt > 0.05 * np.abs(values).max()) > 0.25:
+        return failure(name, "cannot be judged: the output is rough. Is part of it in float32?")
+
+    allowed = RTOL * (np.abs(values) + kink) + rounding + truncation + kink
+    worst = compare(name, gradient, values, allowed)
+    if not worst.ok and kink[worst.index] > 1e-3 * abs(worst.expected) + rounding[worst.index]:
+        caution = "is at a kink there. Several at once can fail a correct layer: move the inputs"
+        return replace(worst, problem=caution)
+    return worst
 
 
 def _sample(x: np.ndarray, most: int) -> np.ndarray:
@@ -93,24 +148,26 @@ def _differences(
     y: np.ndarray,
     dy: np.ndarray,
     y_error: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The slope along each of those elements of x, and how far from the true one it may be."""
+) -> _Slopes:
     rounding = np.where(dy == 0, 0, np.abs(dy) * y_error)
 
-    def one_sided(index: int, direction: int) -> tuple[float, float]:
+    def one_sided(index: int, fraction: float) -> tuple[float, float]:
         original = x.flat[index]
-        x.flat[index] = original + direction * max(STEP, 1e-9 * abs(original))
+        x.flat[index] = original + fraction * max(STEP, 1e-9 * abs(original))
         step, moved = x.flat[index] - original, evaluate()
         x.flat[index] = original
         changed = moved != y  # the other outputs add no rounding error, bar one too small to show
         slope = np.sum((moved[changed] - y[changed]) * dy[changed]) / step
         return slope, (rounding[changed].sum() + rounding.max(initial=0)) / abs(step)
 
-    sides = np.array([[one_sided(index, +1), one_sided(index, -1)] for index in indices])
-    (right, right_error), (left, left_error) = sides.reshape(-1, 2, 2).transpose(1, 2, 0)
-    slopes = (right + left) / 2
+    sides = np.array([[one_sided(index, f) for f in (1, -1, 2, -2)] for index in indices])
+    (right, left, far_right, far_left), errors = sides.reshape(-1, 4, 2).transpose(2, 1, 0)
+    values = (right + left) / 2
     # What the inputs' own last digits are worth, for arithmetic that `y_error` did not see.
-    granularity = np.abs(x.reshape(-1)[indices] * slopes).sum() * np.finfo(float).eps / STEP
-    # At a kink, any gradient between the two one-sided slopes is right.
-    kink = np.abs(right - left) / 2
-    return slopes, RTOL * (np.abs(slopes) + kink) + kink + right_error + left_error + granularity
+    granularity = np.abs(x.reshape(-1)[indices] * values).sum() * np.finfo(float).eps / STEP
+    return _Slopes(
+        values,
+        rounding=errors[0] + errors[1] + granularity,
+        truncation=np.abs(values - (far_right + far_left) / 2),
+        kink=np.abs(right - left) / 2,
+    )

@@ -1,13 +1,21 @@
 """The cuda back end against the cpu one."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from refnet.cuda import executor
+from refnet.cuda import DeviceArray, executor
 from refnet.emulator import sanitize
 from refnet.layers.base import Layer
-from refnet.testing.passes import OUTPUT, both_passes, check_is_layer, on_host, random_gradient
+from refnet.testing.passes import (
+    OUTPUT,
+    both_passes,
+    check_is_layer,
+    finish_passes,
+    on_host,
+    random_gradient,
+)
 from refnet.testing.report import Comparison, Report, compare, failure
 from refnet.testing.rounding import allowed_errors
 
@@ -33,7 +41,8 @@ def check_parity(
     dy = random_gradient(cpu(*inputs, **options))
     expected = both_passes(cpu, inputs, dy, **options)
     with sanitize():
-        got = both_passes(cuda, inputs, dy, **options)
+        y, cache = cuda.forward(*inputs, **options)
+        got = finish_passes(cuda, len(inputs), y, cache, dy)
     if rtol is None and atol is None:
         allowed = allowed_errors(cpu, inputs, dy, expected, **options)
     else:
@@ -48,5 +57,8 @@ def check_parity(
             return failure(name, f"has dtype {got[name].dtype}; expected {expected[name].dtype}")
         return compare(name, got[name], expected[name], allowed[name])
 
+    output, *gradients = map(judge, expected | got)
+    if not output.problem and not isinstance(y, DeviceArray):
+        output = replace(output, problem="is a host array on cuda too: did any kernel run?")
     title = f"{type(layer).__name__} in {expected[OUTPUT].dtype}, cuda ({executor()}) against cpu"
-    return Report(title, tuple(map(judge, expected | got)))
+    return Report(title, (output, *gradients))

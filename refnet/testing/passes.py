@@ -29,6 +29,10 @@ def on_host(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs)
 
 
+def is_float(x: Any) -> bool:
+    return np.asarray(x).dtype.kind == "f"
+
+
 def random_gradient(y: Any) -> np.ndarray:
     """A dy of either sign with no element near 0, which would hide an error."""
     rng, y = np.random.default_rng(0), np.asarray(y)
@@ -37,16 +41,19 @@ def random_gradient(y: Any) -> np.ndarray:
 
 def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) -> Results:
     """The output and every gradient, on the host."""
-    y, cache = layer.forward(*inputs, **options)
+    return finish_passes(layer, len(inputs), *layer.forward(*inputs, **options), dy)
+
+
+def finish_passes(layer: Layer, input_count: int, y: Any, cache: Any, dy: Any) -> Results:
     results = {OUTPUT: np.array(y)}
-    if y.shape != dy.shape:  # a backward pass would only raise, and hide this
+    if results[OUTPUT].shape != dy.shape:  # a backward pass would only raise, and hide this
         return results
 
     dinputs, grads = layer.backward(dy, cache)
-    if not isinstance(dinputs, tuple | list) or len(dinputs) != len(inputs):
+    if not isinstance(dinputs, tuple | list) or len(dinputs) != input_count:
         raise TypeError(
             f"{type(layer).__name__}: backward must return a tuple with one entry for each of the "
-            f"{len(inputs)} inputs (None for labels), and then a dict"
+            f"{input_count} inputs (None for labels), and then a dict"
         )
     results |= {input_gradient(i): np.array(dx) for i, dx in enumerate(dinputs) if dx is not None}
     return results | {param_gradient(name): np.array(grad) for name, grad in grads.items()}

@@ -19,7 +19,7 @@ class Comparison:
     index: tuple[int, ...] | None = None
     got: float = 0.0
     expected: float = 0.0
-    problem: str = ""  # what kept the tensor from being compared at all
+    problem: str = ""  # what kept the tensor from being compared, or a caution about the result
 
     @property
     def ok(self) -> bool:
@@ -73,10 +73,10 @@ class Report:
         raise TypeError("a report has no truth value; use report.ok or report.assert_ok()")
 
     def __repr__(self) -> str:
-        return self._table().text()
+        return repr(self._table())
 
     def _repr_html_(self) -> str:
-        return self._table().html()
+        return self._table()._repr_html_()
 
     def _table(self) -> Table:
         rows = []

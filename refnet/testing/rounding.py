@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from refnet._dtypes import compute_type
 from refnet.layers.backends import CpuBackend, Tensor
 from refnet.layers.base import Layer
-from refnet.testing.passes import Results, both_passes
+from refnet.testing.passes import Results, both_passes, is_float
 
 TRIALS = 8
 MARGIN = 8  # allowed = MARGIN * the largest deviation seen + ULPS units in the last place
@@ -69,13 +69,15 @@ class _Noisy(np.ndarray):
 
         args, out = plain(args), options.pop("out", None)
         apply = getattr(ufunc, method)
-        result = apply(*args, **options)
+        result = apply(*args, **options, **({"out": np.array(out[0])} if out else {}))
         if _is_float64(result) and ufunc not in _EXACT:
             if ufunc is np.matmul or (ufunc is np.add and method == "reduce"):
                 # A sum's error follows the size of its terms, and grows with their number.
                 magnitude = apply(*map(np.abs, args), **options)
                 if ufunc is np.matmul:
-                    magnitude = magnitude * max(1, np.sqrt(args[0].shape[-1]) / 8)
+                    # Terms that are alike round alike, and their errors add up in full.
+                    terms = args[0].shape[-1]
+                    magnitude = magnitude * max(1, terms**0.5 / 8) + np.abs(result) * terms / 16
                 elif args[0].size > 64 * result.size:
                     magnitude = magnitude * 4
             else:
@@ -109,7 +111,7 @@ def allowed_errors(
     twin = layer._converted(_NoisyBackend(noise), np.dtype(np.float64))
 
     def run() -> Results:
-        widened = tuple(noise.track(np.array(x, np.float64)) if _is_float(x) else x for x in inputs)
+        widened = tuple(noise.track(np.array(x, np.float64)) if is_float(x) else x for x in inputs)
         return both_passes(twin, widened, noise.track(dy.astype(np.float64)), **options)
 
     with np.errstate(all="ignore"):
@@ -127,10 +129,6 @@ def allowed_errors(
 
 def _is_float64(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype == np.float64
-
-
-def _is_float(x: Any) -> bool:
-    return np.asarray(x).dtype.kind == "f"
 
 
 def _unit_in_last_place(value: np.ndarray) -> np.ndarray:

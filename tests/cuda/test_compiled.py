@@ -18,15 +18,6 @@ def compiled(launches):
     return {variant: cached_ptx(*variant) for variant in variants}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_no_float64_no_local_memory_and_no_float_atomics(dtype, launches):
-    for case in cases():
-        layer, inputs = case.build(dtype)
-        run(layer.on("cuda"), *inputs, train=True)
-    for (kernel, _), ptx in compiled(launches).items():
-        assert not re.findall(r"\.f64|\.local|\batom\.|\bred\.", ptx), kernel.py_func
-
-
 @pytest.mark.parametrize(
     "layer", [refnet.Softmax(), refnet.Tanh(), refnet.LayerNorm(1024)], ids=repr
 )

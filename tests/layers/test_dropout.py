@@ -39,6 +39,12 @@ def test_the_mask_follows_the_documented_layout_in_every_dtype(device, dtype):
     assert_close(dx, expected)
 
 
+def test_a_long_mask_keeps_counting(device):
+    expected = [word >= 2**31 for word in philox((9999, 0, 0, 0), (5, 0))]
+    y = Dropout().on(device)(np.ones(40_000, np.float32), train=True, seed=5)
+    assert (np.asarray(y)[-4:] > 0).tolist() == expected
+
+
 def test_rate_scale_and_fresh_masks(device):
     layer, x = Dropout(0.2).on(device), np.ones(20_000, np.float32)
     y, (dx,), _ = run(layer, x, train=True)

@@ -312,3 +312,16 @@ def test_a_cache_from_the_other_back_end(device):
 def test_an_unknown_name_lists_the_known():
     with pytest.raises(ValueError, match=r"name is 'conv'; expected one of dropout, elu, glu"):
         refnet.create("conv")
+
+
+def test_stray_values():
+    assert message_of(TypeError, lambda: Dropout()(ones(2), train="no")) == (
+        "Dropout: train is 'no'; expected True or False"
+    )
+    assert message_of(ValueError, lambda: Linear(1, 1, weight_init=1e40)) == (
+        "Linear: weight_init gives NaN or overflows; expected float32 values"
+    )
+    _, cache = Sequential(Softmax(), Softmax()).forward(ones(2))
+    assert message_of(ValueError, lambda: Sequential(Softmax()).backward(ones(2), cache)) == (
+        "Sequential: cache is of 2 layers; expected 1"
+    )

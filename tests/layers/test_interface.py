@@ -176,3 +176,21 @@ def test_a_users_layer(monkeypatch):
     assert on_cuda.blocks[0] is on_cuda.blocks[1]
     check_parity(layer, f32([1, 2, 3])).assert_ok()
     check_gradients(layer, f32([1, 2, 3])).assert_ok()
+
+
+def test_the_back_ends_arithmetic_does_not_broadcast(device):
+    layer = ReLU().on(device)
+    x, row = layer.take_input(np.ones((3, 4))), layer.take_input(np.ones(4))
+    with pytest.raises(ValueError, match=r"multiply: got float64 \(3, 4\) and float64 \(4,\)"):
+        layer.backend.multiply(x, row)
+    with pytest.raises(TypeError, match="and a float; expected arrays"):
+        layer.backend.add(x, 2.0)
+
+
+def test_no_parameter_is_lost_in_nested_lists_or_an_update():
+    layer = refnet.Layer()
+    layer.blocks = [(ReLU(), Linear(1, 1, bias=False))]
+    layer.params.update({"blocks.0.1.weight": [[4]]})
+    assert item(layer.on("cuda").blocks[0][1]([2])) == 8
+    with pytest.raises(ValueError, match=r"Declare parameters with self\.params ="):
+        layer.params.update(w=[1])

@@ -167,3 +167,77 @@ def test_a_users_names_stay_text():
     report = check_gradients(type("<b>\x1b[2J", (refnet.Tanh,), {})(), X)
     assert "\x1b" not in str(report)
     assert "&lt;b&gt;" in report._repr_html_()
+
+
+@pytest.mark.parametrize("width", [512, 1000, 4096])
+def test_equal_terms_round_the_same_way_and_are_no_fault(width, dtype):
+    layer = refnet.Linear(width, 2, weight_init=0.1).astype(dtype)
+    check_parity(layer, np.ones((2, width), dtype)).assert_ok()
+
+
+def test_rows_of_padding_curve_sharply_and_are_no_fault():
+    check_gradients(refnet.GatedResidualNetwork(4, 4, 4, seed=0), np.zeros((1, 4))).assert_ok()
+    check_gradients(refnet.LayerNorm(3, eps=1e-10), [[1, 1, 1]]).assert_ok()
+
+
+def test_several_kinks_at_once_are_pointed_out():
+    layer = refnet.Sequential(
+        refnet.Linear(6, 5, seed=0), refnet.ReLU(), refnet.Linear(5, 3, seed=1)
+    )
+    assert "is at a kink" in str(check_gradients(layer, np.zeros((1, 6))))
+
+
+def in_numpy(forward, backward, **params):
+    """A layer as a student writes one."""
+
+    class Handmade(refnet.Layer):
+        def __init__(self):
+            self.params = params
+
+        def forward(self, x, *, train=False, seed=None):
+            return forward(x, **self.params), x
+
+        def backward(self, dy, x):
+            return backward(dy, x)
+
+    return Handmade()
+
+
+def no_gradient(dy, x):
+    return (0 * dy,), {}
+
+
+def test_a_forward_pass_that_differences_cannot_see_never_passes():
+    with pytest.raises(ValueError, match="is float32 for float64 inputs"):
+        check_gradients(in_numpy(lambda x: np.float32(x) ** 2, no_gradient), X)
+    with pytest.raises(ValueError, match="changes from call to call"):
+        check_gradients(in_numpy(lambda x: x * np.random.default_rng().random(), no_gradient), X)
+    for x in ([10.0, 12, 9], np.linspace(3, 30, 50)):
+        assert not check_gradients(
+            in_numpy(lambda x: np.float64(np.float32(x) ** 2), no_gradient), x
+        ).ok
+
+
+def test_indices_stay_integers():
+    def backward(dy, index):
+        return (None,), {"table": np.eye(3)[index].T @ dy}
+
+    layer = in_numpy(lambda index, table: table[index], backward, table=np.eye(3))
+    check_gradients(refnet.Sequential(layer, refnet.Tanh()), np.array([0, 2, 2])).assert_ok()
+
+
+def test_what_was_not_checked_is_said():
+    layer = in_numpy(
+        lambda x, w: float(w * x.sum()), lambda dy, x: ((None,), {"w": dy * x.sum(), "v": 0}), w=2
+    )
+    report = check_gradients(layer, X)
+    assert failures(report) == [("d v", None)]
+    assert "d input 0 is None, and was not checked" in str(report)
+    assert "did any kernel run?" in str(check_parity(in_numpy(np.square, no_gradient), X))
+
+
+def test_a_ufunc_with_out_and_where():
+    def forward(x):
+        return np.exp(x, out=x.copy(), where=x < 0)
+
+    assert check_parity(in_numpy(forward, no_gradient), X).comparisons[0].allowed < 1e-5

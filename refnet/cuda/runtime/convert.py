@@ -60,7 +60,7 @@ def _gather(
 ) -> DeviceArray:
     result = empty(shape, dtype)
     # Numba converts to float16 only from other floats.
-    via = compute_type(dtype) if result.dtype.kind == "f" else result.dtype
+    via: Any = compute_type(dtype) if result.dtype.kind == "f" else result.dtype
     _launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)
     return result
 

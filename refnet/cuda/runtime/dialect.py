@@ -43,4 +43,4 @@ else:
     prepare_numba()
 
 # Inlining makes the length of a local array a constant, which is what keeps it in registers.
-device_function = cuda.jit(device=True, forceinline=True, lineinfo=True)
+device_function = cuda.jit(device=True, forceinline=True)

@@ -1,5 +1,6 @@
 """Memory and launches on each executor. A buffer is a flat array, aligned to 16 bytes."""
 
+import time
 from functools import cache
 from typing import Any
 
@@ -43,6 +44,27 @@ class NumbaDriver:
         else:
             kernel[configuration](*args)
 
+    # For benchmarks
+
+    def device_name(self) -> str:
+        name = self._cuda.get_current_device().name
+        return name.decode() if isinstance(name, bytes) else name
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        target.copy_to_device(source)
+
+    def synchronize(self) -> None:
+        self._cuda.synchronize()
+
+    def record_event(self) -> Any:
+        event = self._cuda.event()
+        event.record()
+        return event
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
 
 class EmulatorDriver:
     def allocate(self, size: int, dtype: np.dtype) -> tuple[Buffer, object]:
@@ -64,6 +86,20 @@ class EmulatorDriver:
         from refnet.emulator.sanitizer import sanitizing
 
         EmulatedKernel(kernel, sanitizing.get(), max_instructions=None)[configuration](*args)
+
+    # For benchmarks. A launch has finished when it returns, so the host's clock serves.
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        target[...] = source
+
+    def synchronize(self) -> None:
+        pass
+
+    def record_event(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
 
 
 def emulate_on_copies(kernel: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:

@@ -1,0 +1,1 @@
+"""What `refnet bench` and `refnet profile` run. None of it is public."""

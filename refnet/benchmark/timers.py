@@ -1,0 +1,93 @@
+"""Timing a call: on the host's clock, and for kernels on the device's."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refnet.cuda.runtime.drivers import driver
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Timing:
+    call_seconds: float  # from the call until its result is ready, allocation and launches included
+    kernel_seconds: float  # for which the device was at work
+
+
+class Timer:
+    """NumPy on the host, where a call is all there is to time."""
+
+    place, repeats = "cpu", 7
+
+    def __init__(self) -> None:
+        self.hardware = f"{platform.system()} {platform.machine()}"
+        self.copy_bandwidth: float | None = None
+
+    @property
+    def description(self) -> str:
+        return f"NumPy on the CPU ({self.hardware})"
+
+    def time(self, call: Call) -> Timing:
+        call()  # compiles, and fills the memory pool
+        whole = self._median(lambda: self._whole(call))
+        return Timing(whole, whole)
+
+    def _median(self, trial: Callable[[], float]) -> float:
+        return statistics.median(trial() for _ in range(self.repeats))
+
+    def _whole(self, call: Call) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+
+class DeviceTimer(Timer):
+    """One way of timing for every executor, so that a run without a GPU exercises it."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__()
+        self.place, on_gpu = place, place == "gpu"
+        self.repeats = 20 if on_gpu else 2
+        if on_gpu:
+            self.hardware = driver().device_name()
+        size = 2**26 if on_gpu else 2**16
+        self._buffers = [driver().upload(np.zeros(size, np.float32)) for _ in range(2)]
+        self._copy_seconds = 0.0
+        self._copy_seconds = self.time(self._copy).kernel_seconds
+        self.copy_bandwidth = 2 * 4 * size / self._copy_seconds  # bytes read and written
+
+    @property
+    def description(self) -> str:
+        if self.place != "gpu":
+            return f"The {self.place} on the CPU ({self.hardware}): these are not a GPU's times"
+        return f"GPU ({self.hardware}), which copies {(self.copy_bandwidth or 0) / 1e9:,.0f} GB/s"
+
+    def time(self, call: Call) -> Timing:
+        whole = super().time(call).call_seconds
+        return Timing(whole, self._median(lambda: self._between_events(call, whole)))
+
+    def _copy(self) -> None:
+        driver().copy(*self._buffers)
+
+    def _whole(self, call: Call) -> float:
+        driver().synchronize()
+        return super()._whole(lambda: (call(), driver().synchronize()))
+
+    def _between_events(self, call: Call, whole: float) -> float:
+        # Copies keep the device busy while Python queues the call's launches, so that the events
+        # do not time Python. They also push the inputs out of the cache.
+        for _ in range(min(50, 2 + int(whole / (self._copy_seconds or whole)))):
+            self._copy()
+        start = driver().record_event()
+        call()
+        return driver().seconds_between(start, driver().record_event())
+
+
+def timer_for(place: str) -> Timer:
+    return Timer() if place == "cpu" else DeviceTimer(place)

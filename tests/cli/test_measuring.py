@@ -1,0 +1,91 @@
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from refnet.benchmark.measure import measure
+from refnet.benchmark.timers import Timer
+from refnet.benchmark.workloads import SUITE
+from refnet.cli import app
+from refnet.cuda import executor
+from refnet.layers.backends import CUDA
+from tests.helpers import python
+
+
+def command(*args):
+    return CliRunner().invoke(app, list(map(str, args)))
+
+
+def test_profile():
+    done = command(
+        "profile", "reduction", "--shape", "4x64", "--option", "op=max", "--option", "axis=1"
+    )
+    assert done.exit_code == 0, done.output
+    assert (
+        "Forward. On the emulator: launches 1, global bytes read 1,024, written 16" in done.output
+    )
+    assert re.search(r"reduction\.py:\d+ +1,024 .*load_row", done.output)
+    assert re.search(r"reduction\._backward +1 +\d+ +0 ", done.output)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["profile", "conv"], "expected one of"),
+        (["profile", "relu", "--shape", "4,-1"], "should be positive sizes"),
+        (["profile", "relu", "--shape", "100000,100000"], "the limit is 16,777,216"),
+        (["profile", "linear", "--shape", "1,1000000"], "operations at that size"),
+        (["profile", "softmax", "--option", "axis=5"], "axis is 5"),
+        (["profile", "softmax", "--option", "axis"], "should be NAME=VALUE"),
+        (["bench", "conv"], "there is no layer 'conv'"),
+        (["bench", "--shape", "4"], "should have two sizes"),
+        (["bench", "--shape", "100000,100000"], "the limit is"),
+        (["bench", "--json", "nowhere/a.json"], "there is no folder"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(args, message, launches):
+    done = command(*args)
+    assert (done.exit_code, launches) == (2, [])
+    assert message in done.output
+
+
+def test_bench_on_both_back_ends_with_a_plot_and_json(tmp_path):
+    files = ["--json", tmp_path / "b.json", "--plot", tmp_path / "b.png"]
+    done = command("bench", "softmax", "dropout", "--shape", "8,64", *files)
+    assert done.exit_code == 0, done.output
+    assert ("not a GPU's times" in done.output) == (executor() != "gpu")
+
+    cpu, cuda = json.loads((tmp_path / "b.json").read_text())
+    assert (cpu["executor"], cuda["executor"]) == ("cpu", executor())
+    assert [m["direction"] for m in cuda["measurements"]] == ["forward", "backward"] * 2
+    assert {"scipy", "onnx.reference"} <= cpu["measurements"][0]["peers"].keys()
+    assert cuda["measurements"][0]["refnet"].keys() == {"call_seconds", "kernel_seconds"}
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("label", SUITE)
+def test_every_peer_does_the_same_work(label):
+    """`measure` raises unless each peer's result is refnet's."""
+    assert [m.direction for m in measure(label, (8, 16), Timer())] == ["forward", "backward"]
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    monkeypatch.setattr(CUDA, "relu_backward", CUDA.tanh_backward)
+    done = command("bench", "relu", "--backend", "cuda", "--shape", "8,64")
+    assert done.exit_code == 1
+    assert "refnet's relu, backward is off by" in done.output
+
+
+def test_the_calls_that_time_a_gpu_are_ones_that_numba_answers():
+    script = """
+import numpy as np
+from refnet.cuda.runtime.drivers import driver
+source, target = driver().upload(np.ones(2)), driver().upload(np.zeros(2))
+start = driver().record_event()
+driver().copy(source, target)
+driver().synchronize()
+print(type(driver().seconds_between(start, driver().record_event())), *driver().download(target))
+"""
+    done = python("-c", script, REFNET_EXECUTOR="simulator")
+    assert done.stdout.strip() == "<class 'float'> 1.0 1.0", done.stderr

@@ -1,0 +1,136 @@
+"""Global traffic against the floor: each input read once, and each output written once."""
+
+import numpy as np
+import pytest
+
+import refnet
+from refnet.benchmark.workloads import workload
+from refnet.cuda import to_device
+from refnet.cuda.matmul import matmul
+from refnet.cuda.runtime.drivers import driver
+from refnet.emulator import profile
+
+# The layer, its options, and how many arrays of the input's size each pass has to read and write.
+LAYERS = {
+    "softmax": ("softmax", {}, (1, 1), (2, 1)),
+    "log_softmax": ("log_softmax", {}, (1, 1), (2, 1)),
+    "cross_entropy": ("softmax_cross_entropy", {}, (1, 0), (1, 1)),
+    "layer_norm": ("layer_norm", {}, (1, 1), None),
+    **{
+        op: ("reduction", {"op": op}, (1, 0), None)
+        for op in ("sum", "mean", "asum", "sumsq", "min", "max")
+    },
+    **{name: (name, {}, (1, 1), (2, 1)) for name in ("relu", "elu", "sigmoid", "tanh")},
+    "dropout": ("dropout", {}, (1, 1), (1, 1)),
+}
+
+
+def profiles(name, options, shape):
+    work = workload(name, shape, "float32", options).on_device()
+    with profile() as forward:
+        _, cache = work.layer.forward(*work.inputs, train=True)
+    with profile() as backward:
+        work.layer.backward(work.dy, cache)
+    return forward, backward
+
+
+def traffic(p, shape):
+    """In arrays of the input's size, without layer norm's small vectors."""
+    small = sum(p.arrays[name].bytes_read for name in ("weight", "bias") if name in p.arrays)
+    return (p.bytes_read + p.bytes_written - small) / (4 * np.prod(shape))
+
+
+def assert_coalesced(p, shape, waste=1.0):
+    large = [c for c in p.arrays.values() if c.bytes_read + c.bytes_written >= 4 * np.prod(shape)]
+    assert large
+    for counts in large:
+        second_stage = 2 * (p.launches - 1)  # reads a sector of partial results, also called x
+        assert (counts.sectors - second_stage) * 32 <= waste * (
+            counts.bytes_read + counts.bytes_written
+        )
+
+
+@pytest.mark.parametrize("cols", [1024, 3000, 16_384, 32_768])
+@pytest.mark.parametrize("label", LAYERS)
+def test_rows_that_fit_in_registers(label, cols):
+    name, options, *floors = LAYERS[label]
+    shape = (4, cols)
+    if name == "reduction":
+        options = options | {"axis": 1}
+    for p, floor in zip(profiles(name, options, shape), floors, strict=True):
+        if floor:
+            reads, writes = floor
+            again = reads if reads == 2 and "softmax" in name and cols > 16_384 else 0
+            assert reads + writes <= traffic(p, shape) <= 1.1 * (reads + writes) + again
+            assert_coalesced(p, shape)
+
+
+def test_a_dense_target_is_read_once():
+    shape = (4, 32_768)
+    logits = to_device(np.ones(shape, np.float32))
+    layer = refnet.SoftmaxCrossEntropy().on("cuda")
+    with profile() as forward:
+        _, cache = layer.forward(logits, logits)
+    with profile() as backward:
+        layer.backward(1.0, cache)
+    assert traffic(forward, shape) <= 1.1 * 2
+    assert traffic(backward, shape) <= 1.1 * 3
+
+
+def test_layer_norm_backward():
+    shape = (2048, 1024)
+    _, backward = profiles("layer_norm", {}, shape)
+    assert traffic(backward, shape) <= 1.3 * 3
+    assert_coalesced(backward, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2, 70_000), 1), ((8, 4099), 1), ((2, 20_001), 1), ((2, 256, 64), 1), ((1, 2000, 32), 1)],
+)
+@pytest.mark.parametrize("label", ["softmax", "log_softmax", "cross_entropy", "max"])
+def test_longer_rows_odd_widths_and_a_middle_axis(label, shape, axis):
+    name, options, *floors = LAYERS[label]
+    options = options | {"axis": axis} | ({"end_axis": axis} if name == "reduction" else {})
+    for p, floor in zip(profiles(name, options, shape), floors, strict=True):
+        if floor:
+            reads, writes = floor
+            print(label, shape, f"{traffic(p, shape) / (reads + writes):.2f} of the floor")
+            assert traffic(p, shape) <= 2 * reads + writes
+            assert_coalesced(p, shape, waste=1.25)  # an odd row's 128 bytes straddle five sectors
+
+
+@pytest.mark.parametrize("shape", [(32, 40_000), (64, 4099)])
+def test_layer_norm_of_longer_and_odd_rows(shape):
+    for p, (reads, writes) in zip(profiles("layer_norm", {}, shape), [(1, 1), (2, 1)], strict=True):
+        print("layer_norm", shape, f"{traffic(p, shape) / (reads + writes):.2f} of the floor")
+        for name in ("x", "dy")[:reads]:
+            # The second stage of the parameter gradients also calls its input x.
+            assert p.arrays[name].bytes_read <= 4 * np.prod(shape) * (
+                2 + 0.25 * (reads == 2 and name == "x")
+            )
+
+
+@pytest.mark.parametrize(("size", "depth"), [(64, 32), (1536, 8)])  # the small and the large tile
+@pytest.mark.parametrize("transposed", ["a", "b", "neither"])
+def test_matmul_has_no_bank_conflicts(size, depth, transposed):
+    a, b = np.ones((size, depth), np.float32), np.ones((depth, size), np.float32)
+    flags = (transposed == "a", transposed == "b")
+    with profile() as p:
+        matmul(to_device(a.T if flags[0] else a), to_device(b.T if flags[1] else b), None, *flags)
+    assert {"a_slabs", "b_slabs"} <= p.arrays.keys()
+    assert p.bank_conflicts == 0
+    assert p.sectors * 32 == p.bytes_read + p.bytes_written
+
+
+def test_a_grn_takes_few_launches_and_never_waits_for_the_device(launches, monkeypatch):
+    layer = refnet.GatedResidualNetwork(8, 8, 4, context_dim=2, dropout=0.1, affine=True).on("cuda")
+    # Enough rows for every parameter gradient to take its second stage.
+    x, context, dy = (
+        to_device(np.ones(s, np.float32)) for s in [(2100, 2, 8), (2100, 2), (2100, 2, 4)]
+    )
+    for blocking in ("upload", "download", "synchronize"):
+        monkeypatch.setattr(driver(), blocking, None)
+    layer.backward(dy, layer.forward(x, context, train=True)[1])
+    print(len(launches), "launches")
+    assert len(launches) <= 60
