@@ -29,10 +29,12 @@ def cross_entropy_forward(
     The other statistics: (outer, 1, inner).
     """
     peak = row_max(logits)
-    log_total = log_of_total(logits - peak)
+    shifted = logits - peak
+    log_total = log_of_total(shifted)
+    surprise = np.subtract(log_total, shifted, out=shifted)  # -log(p)
     mass = _mass(logits, target, class_weight, smoothing)
     total_mass = row_sum(mass)
-    losses = row_sum(_weigh(mass, (peak - logits) + log_total))
+    losses = row_sum(_weigh(mass, surprise))
 
     counts = np.ones_like(losses)
     if divisor is None:

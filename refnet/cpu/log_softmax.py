@@ -14,7 +14,8 @@ def log_softmax_forward(x: Array) -> Array:
     """
     peak = row_max(x)
     shifted = x - peak
-    return shifted - log_of_total(shifted)
+    log_total = log_of_total(shifted)
+    return np.subtract(shifted, log_total, out=shifted)
 
 
 def log_of_total(shifted: Array) -> Array:
