@@ -57,7 +57,7 @@ def layer_norm_forward(
 
 @cache
 def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
-    @cuda.jit(launch_bounds=MAX_THREADS)
+    @cuda.jit(launch_bounds=(MAX_THREADS, 1))
     def kernel(
         layout: Layout,
         x: Buffer,
@@ -83,7 +83,7 @@ def _forward_in_registers(real: Real, per_thread: int, pack: int) -> Kernel:
 
 @cache
 def _forward_streamed(real: Real, per_thread: int, pack: int) -> Kernel:
-    @cuda.jit(launch_bounds=MAX_THREADS)
+    @cuda.jit(launch_bounds=(MAX_THREADS, 1))
     def kernel(
         layout: Layout,
         x: Buffer,

@@ -69,9 +69,11 @@ def matmul(
         splits = max(1, min(depth // MIN_SPLIT_DEPTH, 8 * BUSY_BLOCKS // max(tiles, 1)))
     stretch = SLAB * ceil_div(depth, SLAB * splits)
 
+    # Two large blocks on a multiprocessor leave 128 registers a thread: too few to convert float16.
+    resident = 2 if a.dtype == real else 1
     c = empty((1, splits, m * n), real if splits > 1 else a.dtype)
     launch(
-        _kernel(real, tile, square),
+        _kernel(real, tile, square, resident),
         (tiles, splits),
         (tile // square) ** 2,
         *(a, Operand(m, a.shape[1], int(not transpose_a))),
@@ -88,7 +90,7 @@ def _count_tiles(m: int, n: int, tile: int) -> int:
 
 
 @cache
-def _kernel(real: Real, tile: int, square: int) -> Kernel:
+def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
     side = tile // square  # threads along each side of the tile
     width = tile + PACK  # the padding puts a transposing store's threads in different banks
     slab_size = SLAB * width
@@ -107,7 +109,7 @@ def _kernel(real: Real, tile: int, square: int) -> Kernel:
             for j in range(square):
                 sums[i * square + j] += my_a[i] * my_b[j]
 
-    @cuda.jit(launch_bounds=(side * side, 2))
+    @cuda.jit(launch_bounds=(side * side, resident))
     def kernel(
         a: Buffer,
         a_shape: Operand,
@@ -128,8 +130,9 @@ def _kernel(real: Real, tile: int, square: int) -> Kernel:
 
         a_slabs = cuda.shared.array(both_slabs, real, alignment=16)
         b_slabs = cuda.shared.array(both_slabs, real, alignment=16)
-        next_a = cuda.local.array(PACK, real)
-        next_b = cuda.local.array(PACK, real)
+        # As stored: converting float16 here would wait for the load that is meant to be hidden.
+        next_a = cuda.local.array(PACK, a.dtype)
+        next_b = cuda.local.array(PACK, b.dtype)
         sums = cuda.local.array(square_size, real)
         for i in range(square_size):
             sums[i] = real(0)
@@ -158,15 +161,17 @@ def _kernel(real: Real, tile: int, square: int) -> Kernel:
             accumulate(sums, a_slabs, a_at + 7 * width, b_slabs, b_at + 7 * width)
             slab = slab_size - slab
 
+        my_c = cuda.local.array(PACK, real)
+        my_bias = cuda.local.array(PACK, real)
         for j in range(0, square, PACK):
             col = left + my_left + j * side
-            _load_up_to(next_b, bias, col, n - col if biased else 0, True)
+            _load_up_to(my_bias, bias, col, n - col if biased else 0, True)
             for i in range(square):
                 row = top + my_top + i // PACK * PACK * side + i % PACK
                 for lane in range(PACK):
-                    next_a[lane] = sums[i * square + j + lane] + next_b[lane]
+                    my_c[lane] = sums[i * square + j + lane] + my_bias[lane]
                 offset = (cuda.blockIdx.y * m + row) * n + col
-                _store_up_to(c, offset, next_a, n - col if row < m else 0, n % PACK == 0)
+                _store_up_to(c, offset, my_c, n - col if row < m else 0, n % PACK == 0)
 
     return kernel
 

@@ -131,14 +131,33 @@ def atomic(instruction: Instruction, program: Program) -> Step:
         values = [lanes.of_running(source(lanes)) for source in sources]
         for access in place.locate(lanes, "updates"):
             place.announce(lanes, access)
-            # Lanes that want the same item take turns: all the first comers, then all the second.
-            items, order = access.region.view(dtype), np.argsort(access.index[0], kind="stable")
-            index, who = access.index[0, order], np.arange(len(old))[access.which][order]
-            turn = np.arange(len(index)) - np.searchsorted(index, index)
-            for now in np.split(np.argsort(turn, kind="stable"), np.cumsum(np.bincount(turn))[:-1]):
-                old[who[now]] = items[index[now]]
-                items[index[now]] = update(old[who[now]], *[value[who[now]] for value in values])
+            own_values = [value[access.which] for value in values]
+            items = access.region.view(dtype)
+            old[access.which], turns = _take_turns(update, items, access.index[0], own_values)
+            lanes.instructions += turns - 1
         if target != "_":
             lanes.write(target, lanes.spread(old))
 
     return step
+
+
+def _take_turns(
+    update: Function, items: np.ndarray, index: np.ndarray, values: list[np.ndarray]
+) -> tuple[np.ndarray, int]:
+    """Update items[index] one lane after another. Gives what each found, and the passes made."""
+    old, order = np.empty(len(index), items.dtype), np.argsort(index, kind="stable")
+    turn = np.arange(len(index)) - np.searchsorted(index[order], index[order])
+    heads = np.flatnonzero(turn == 0)
+
+    if isinstance(update, np.ufunc) and len(heads) <= turn.max():  # few items, with long queues
+        for queue in np.split(order, heads[1:]):
+            terms = np.concatenate([items[index[queue[:1]]], values[0][queue]])
+            running = update.accumulate(terms, dtype=items.dtype)
+            old[queue], items[index[queue[0]]] = running[:-1], running[-1]
+        return old, len(heads)
+
+    # All the first comers together, then all the second.
+    for now in np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1]):
+        old[now] = items[index[now]]
+        items[index[now]] = update(old[now], *[value[now] for value in values])
+    return old, int(turn.max()) + 1

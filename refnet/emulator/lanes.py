@@ -32,6 +32,7 @@ class Lanes:
         self.block_of, self.thread_of = np.divmod(self.all, self.per_block)
         self.alive = self.thread_of < threads
         self.memory = memory
+        self.instructions = 0  # executed so far
         self.sanitizer: Sanitizer | None = None
         self.profiles: tuple[Profile, ...] = ()
         self.registers: dict[str, np.ndarray] = {}

@@ -4,8 +4,6 @@ At a branch the lanes may part. The group that is furthest behind always runs ne
 meet again where their paths join. Lanes also wait at barriers, shuffles and votes.
 """
 
-import math
-
 import numpy as np
 
 from refnet.emulator.errors import Fault, KernelError
@@ -26,7 +24,6 @@ class Machine:
         ready: Groups = {}
         waiting: Groups = {}
         last_store = np.full(len(lanes.all), -1)  # the passage in which each lane made it
-        budget = max_instructions or math.inf
 
         self._send(lanes.alive, 0, ready, waiting)
         while ready or waiting:
@@ -36,7 +33,8 @@ class Machine:
             mask, passage = ready.pop(position), self._passages[position]
             lanes.run_only(mask, diverged=bool(ready or waiting))
 
-            if (budget := budget - len(passage.instructions)) < 0:
+            lanes.instructions += len(passage.instructions)
+            if max_instructions and lanes.instructions > max_instructions:
                 message = (
                     f"is still running after {max_instructions:,} instructions. If its loop does "
                     "end, raise emulate(kernel, max_instructions=...)"

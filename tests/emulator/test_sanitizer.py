@@ -9,7 +9,7 @@ import pytest
 from numba import cuda
 
 from refnet.cuda.runtime.packs import load_pack
-from refnet.emulator import KernelError, device_array, emulate
+from refnet.emulator import KernelError, device_array, emulate, profile
 from tests.helpers import assert_close
 
 FULL = 0xFFFFFFFF
@@ -323,3 +323,16 @@ def test_strided_arrays_and_accesses_of_different_sizes(rng):
     a, out = rng.normal(size=(16, 16))[::-2, ::2], np.zeros((8, 8))
     emulate(transpose)[1, (8, 8), 0, 576](a, out)
     assert_close(out, a.T)
+
+
+@cuda.jit
+def never_unlocked(lock):
+    while cuda.atomic.cas(lock, 0, 0, 1):
+        pass
+
+
+def test_colliding_atomics_use_up_the_budget_turn_by_turn():
+    with profile() as p:
+        message = fault_of(never_unlocked, (1, 256), np.ones(1, np.int32), max_instructions=5000)
+    assert "is still running" in message
+    assert p.bytes_read <= 4 * (5000 + 256)
