@@ -4,6 +4,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from typer.testing import CliRunner
+
+from refnet.cli import app
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,6 +33,10 @@ def item(array):
 
 def f32(values):
     return np.array(values, np.float32)
+
+
+def command(*args):
+    return CliRunner().invoke(app, list(map(str, args)))
 
 
 def python(*args, **environment):

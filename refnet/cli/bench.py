@@ -1,6 +1,5 @@
 import json
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +10,16 @@ from refnet.benchmark.measure import Measurement, WrongResultError, measure
 from refnet.benchmark.timers import Timer, timer_for
 from refnet.benchmark.workloads import MATRICES, SUITE, sweep
 from refnet.cli.outputs import check_figure_path, check_path, write, write_figure
-from refnet.cli.terminal import fail, parse_shape, progress_bar, start_executor
+from refnet.cli.terminal import (
+    Backend,
+    choose_layers,
+    fail,
+    parse_shape,
+    progress_bar,
+    start_executor,
+)
 
 MAX_ELEMENTS = 2**28  # 1 GB, of which checking the result needs several copies
-
-
-class Backend(StrEnum):
-    cpu = "cpu"
-    cuda = "cuda"
-    both = "both"
 
 
 def bench(
@@ -36,14 +36,11 @@ def bench(
     ] = None,
 ) -> None:
     """Check and time each layer in float32, forward and backward, beside the peers installed."""
-    known = list(dict.fromkeys(name for name, _ in SUITE.values()))
-    for name in layers or ():
-        if name not in known:
-            fail(f"there is no layer {name!r}; choose from {', '.join(known)}")
+    layers = choose_layers(layers, (name for name, _ in SUITE.values()))
     shapes = [parse_shape(text) for text in shape or ()]
     if any(len(sizes) != 2 for sizes in shapes):
         fail("--shape should have two sizes, such as 4096,1024")
-    has_matrix = any(name in MATRICES for name in layers or known)
+    has_matrix = any(name in MATRICES for name in layers)
     for rows, cols in shapes:
         if (elements := max(rows, cols * has_matrix) * cols) > MAX_ELEMENTS:
             fail(f"--shape needs an array of {elements:,} elements; the limit is {MAX_ELEMENTS:,}")
@@ -56,7 +53,7 @@ def bench(
     places += [] if backend == Backend.cpu else [start_executor()]
     if "simulator" in places:
         fail("the simulator cannot time kernels; use --backend cpu, or see `refnet info`")
-    labels = [label for label, (name, _) in SUITE.items() if name in (layers or known)]
+    labels = [label for label, (name, _) in SUITE.items() if name in layers]
     runs = []
     for place in places:
         timer = timer_for(place)

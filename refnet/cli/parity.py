@@ -5,7 +5,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from refnet.cli.terminal import Dtype, fail, out, progress_bar, start_executor
+from refnet.cli.terminal import Dtype, choose_layers, out, progress_bar, start_executor
 from refnet.testing import Comparison, check_parity
 from refnet.testing.cases import cases
 
@@ -17,10 +17,7 @@ def parity(
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = Dtype.float32,
 ) -> None:
     """Compare the CUDA kernels with NumPy, forward and backward. Exits with 1 on a mismatch."""
-    known = list(dict.fromkeys(case.name for case in cases()))
-    for name in layers or ():
-        if name not in known:
-            fail(f"there is no layer {name!r}; choose from {', '.join(known)}")
+    layers = choose_layers(layers, (case.name for case in cases()))
     executor = start_executor()
     tiny = executor == "simulator"
     if tiny:
@@ -29,7 +26,7 @@ def parity(
     table = Table("layer", "case", "input", "forward", "backward", box=box.SIMPLE_HEAD)
     reports = []
     with progress_bar() as progress:
-        chosen = [case for case in cases(tiny) if case.name in (layers or known)]
+        chosen = [case for case in cases(tiny) if case.name in layers]
         for case in progress.track(chosen, description="checking"):
             layer, inputs = case.build(dtype.value)
             reports.append(check_parity(layer, *inputs))

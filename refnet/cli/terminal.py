@@ -1,6 +1,7 @@
 """What the subcommands share: results go to standard output, progress and errors to the other."""
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NoReturn
 
@@ -18,6 +19,20 @@ class Dtype(StrEnum):
     float16 = "float16"
     float32 = "float32"
     float64 = "float64"
+
+
+class Backend(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+    both = "both"
+
+
+def choose_layers(asked: list[str] | None, available: Iterable[str]) -> list[str]:
+    known = list(dict.fromkeys(available))
+    for name in asked or ():
+        if name not in known:
+            fail(f"there is no layer {name!r}; choose from {', '.join(known)}")
+    return asked or known
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -1,4 +1,3 @@
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,17 +7,11 @@ import typer
 
 from refnet import training
 from refnet.cli.outputs import check_figure_path, write_figure
-from refnet.cli.terminal import progress_bar, start_executor
-
-
-class Backends(StrEnum):
-    cpu = "cpu"
-    cuda = "cuda"
-    both = "both"
+from refnet.cli.terminal import Backend, progress_bar, start_executor
 
 
 def train(
-    backend: Annotated[Backends, typer.Option(help="Where to train.")] = Backends.both,
+    backend: Annotated[Backend, typer.Option(help="Where to train.")] = Backend.both,
     plot: Annotated[
         Path,
         typer.Option(metavar="FILE", dir_okay=False, help="Where to draw losses and gradients."),
@@ -28,9 +21,9 @@ def train(
     check_figure_path(plot)
     runs = {}
     job = training.FULL_JOB
-    if backend != Backends.cuda:
+    if backend != Backend.cuda:
         runs["cpu"] = "cpu"
-    if backend != Backends.cpu:
+    if backend != Backend.cpu:
         executor = start_executor()
         runs[f"cuda ({executor})"] = "cuda"
         if executor == "simulator":

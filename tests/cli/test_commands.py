@@ -2,18 +2,12 @@ import re
 from dataclasses import replace
 
 import pytest
-from typer.testing import CliRunner
 
 import refnet
 from refnet import training
-from refnet.cli import app
 from refnet.cuda import executor
 from refnet.layers.backends import CUDA
-from tests.helpers import python
-
-
-def command(*args):
-    return CliRunner().invoke(app, list(map(str, args)))
+from tests.helpers import command, python
 
 
 def test_parity_of_chosen_layers():

@@ -2,19 +2,13 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
 from refnet.benchmark.measure import measure
 from refnet.benchmark.timers import Timer
 from refnet.benchmark.workloads import SUITE
-from refnet.cli import app
 from refnet.cuda import executor
 from refnet.layers.backends import CUDA
-from tests.helpers import python
-
-
-def command(*args):
-    return CliRunner().invoke(app, list(map(str, args)))
+from tests.helpers import command, python
 
 
 def test_profile():
