@@ -51,7 +51,7 @@ def _mass(logits: Array, target: Array, class_weight: Array | None, smoothing: f
     else:
         mass = np.full_like(logits, smoothing / n)
         np.put_along_axis(mass, target, 1 - smoothing + smoothing / n, axis=1)
-        mass *= target >= 0
+        mass *= target >= 0  # an ignored label, -1, has just marked the last class
     return mass if class_weight is None else mass * class_weight[:, None]
 
 

@@ -49,9 +49,10 @@ def layer_norm_backward(
 
     via_mean = row_sum(dnormal) / cols
     via_variance = row_sum(dnormal * normal) / cols
-    dnormal -= via_mean
-    dnormal -= normal * via_variance
-    dx = np.multiply(rstd, dnormal, out=dnormal)
+    dx = dnormal  # in place from here, as the kernel works in its registers
+    dx -= via_mean
+    dx -= normal * via_variance
+    dx *= rstd
     if weight is None:
         return dx, None, None
 
