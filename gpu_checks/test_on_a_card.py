@@ -7,7 +7,7 @@ import torch
 
 import refnet
 from refnet.emulator import profile
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 from refnet.testing.passes import both_passes, random_gradient
 from refnet.testing.report import Report, compare
 from refnet.testing.rounding import allowed_errors
@@ -18,9 +18,11 @@ def test_the_executor_is_a_gpu():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("case", cases(), ids=lambda case: f"{case.name}-{case.note}")
-def test_the_emulator_agrees_with_the_card(case, dtype):
-    layer, inputs = case.build(dtype)
+@pytest.mark.parametrize(
+    "example", examples(), ids=lambda example: f"{example.name}-{example.note}"
+)
+def test_the_emulator_agrees_with_the_card(example, dtype):
+    layer, inputs = example.build(dtype)
     options = {"train": True, "seed": 0}
     dy = random_gradient(layer(*inputs, **options))
     card = both_passes(layer.on("cuda"), inputs, dy, **options)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from refnet.cli.terminal import Dtype, choose_layers, out, progress_bar, start_executor
 from refnet.testing import Comparison, check_parity
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 
 
 def parity(
@@ -17,7 +17,7 @@ def parity(
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = Dtype.float32,
 ) -> None:
     """Compare the CUDA kernels with NumPy, forward and backward. Exits with 1 on a mismatch."""
-    layers = choose_layers(layers, (case.name for case in cases()))
+    layers = choose_layers(layers, (example.name for example in examples()))
     executor = start_executor()
     tiny = executor == "simulator"
     if tiny:
@@ -26,13 +26,15 @@ def parity(
     table = Table("layer", "case", "input", "forward", "backward", box=box.SIMPLE_HEAD)
     reports = []
     with progress_bar() as progress:
-        chosen = [case for case in cases(tiny) if case.name in layers]
-        for case in progress.track(chosen, description="checking"):
-            layer, inputs = case.build(dtype.value)
+        chosen = [example for example in examples(tiny) if example.name in layers]
+        for example in progress.track(chosen, description="checking"):
+            layer, inputs = example.build(dtype.value)
             reports.append(check_parity(layer, *inputs))
             output, *gradients = reports[-1].comparisons
             shape = "×".join(map(str, inputs[0].shape))
-            table.add_row(case.name, case.note, shape, _verdict([output]), _verdict(gradients))
+            table.add_row(
+                example.name, example.note, shape, _verdict([output]), _verdict(gradients)
+            )
 
     out.print(f"cuda ({executor}) against cpu, in {dtype.value}")
     out.print("Each figure is the worst error as a share of what rounding allows.")

@@ -9,7 +9,7 @@ import refnet
 from refnet.emulator import toolchain
 from refnet.emulator.cache import cached_ptx
 from refnet.emulator.fingerprint import fingerprint
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 from tests.helpers import run
 
 
@@ -35,7 +35,7 @@ def test_cross_entropy_stores_nothing_as_large_as_its_logits(launches):
 
 
 def test_every_kernel_can_be_cached(launches):
-    for case in cases(tiny=True):
-        layer, inputs = case.build("float32")
+    for example in examples(tiny=True):
+        layer, inputs = example.build("float32")
         run(layer.on("cuda"), *inputs, train=True)
     assert all(fingerprint(kernel) for kernel in {kernel for kernel, _, _ in launches})

@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from refnet.layers.backends import CPU, functions_of
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 from tests.helpers import ROOT, run
 
 
@@ -30,9 +30,11 @@ def test_the_same_functions_arguments_and_formulas():
     assert outline("cpu") == outline("cuda")
 
 
-@pytest.mark.parametrize("case", cases(tiny=True), ids=lambda case: f"{case.name}-{case.note}")
-def test_a_cuda_layer_runs_kernels_and_never_numpy(case, launches, monkeypatch):
-    layer, inputs = case.build("float32")
+@pytest.mark.parametrize(
+    "example", examples(tiny=True), ids=lambda example: f"{example.name}-{example.note}"
+)
+def test_a_cuda_layer_runs_kernels_and_never_numpy(example, launches, monkeypatch):
+    layer, inputs = example.build("float32")
     layer = layer.on("cuda")
     for name in functions_of("cpu"):
         monkeypatch.setattr(CPU, name, None)

@@ -1,4 +1,4 @@
-"""What holds for all layers, over the cases that `refnet parity` uses."""
+"""What holds for all layers, over the examples that `refnet parity` uses."""
 
 import pickle
 
@@ -7,12 +7,12 @@ import pytest
 
 import refnet
 from refnet.testing import check_gradients, check_parity
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 from tests.helpers import run
 
 
-def each_case(tiny):
-    return pytest.mark.parametrize("case", cases(tiny), ids=lambda c: f"{c.name}-{c.note}")
+def each_example(tiny):
+    return pytest.mark.parametrize("example", examples(tiny), ids=lambda c: f"{c.name}-{c.note}")
 
 
 def flatten(results):
@@ -25,26 +25,26 @@ def assert_same_bits(first, second):
         np.testing.assert_array_equal(a, b, strict=True)
 
 
-def test_every_registered_layer_has_a_case():
+def test_every_registered_layer_has_an_example():
     built_in = {name for name, cls in refnet.LAYERS.items() if cls.__module__.startswith("refnet")}
-    assert {case.name for case in cases()} == built_in
+    assert {example.name for example in examples()} == built_in
 
 
-@each_case(tiny=False)
-def test_parity(case, dtype):
-    layer, inputs = case.build(dtype)
+@each_example(tiny=False)
+def test_parity(example, dtype):
+    layer, inputs = example.build(dtype)
     check_parity(layer, *inputs).assert_ok()
 
 
-@each_case(tiny=True)
-def test_gradients(case, device):
-    layer, inputs = case.build("float64")
+@each_example(tiny=True)
+def test_gradients(example, device):
+    layer, inputs = example.build("float64")
     check_gradients(layer.on(device), *inputs).assert_ok()
 
 
-@each_case(tiny=True)
-def test_shapes_dtypes_and_names(case, device):
-    layer, inputs = case.build("float16")
+@each_example(tiny=True)
+def test_shapes_dtypes_and_names(example, device):
+    layer, inputs = example.build("float16")
     layer = layer.on(device)
     y, cache = layer.forward(*inputs, train=True)
     dinputs, grads = layer.backward(np.ones(y.shape), cache)
@@ -59,9 +59,9 @@ def test_shapes_dtypes_and_names(case, device):
     ]
 
 
-@each_case(tiny=True)
-def test_any_memory_layout_gives_the_same_bits_and_no_input_changes(case, device):
-    layer, inputs = case.build("float32")
+@each_example(tiny=True)
+def test_any_memory_layout_gives_the_same_bits_and_no_input_changes(example, device):
+    layer, inputs = example.build("float32")
     layer = layer.on(device)
     for x in inputs:
         x.flags.writeable = False
@@ -76,9 +76,9 @@ def test_any_memory_layout_gives_the_same_bits_and_no_input_changes(case, device
         assert_same_bits(run(layer, *disguised, train=True, seed=5), expected)
 
 
-@each_case(tiny=True)
-def test_an_empty_batch(case, device):
-    layer, inputs = case.build("float32")
+@each_example(tiny=True)
+def test_an_empty_batch(example, device):
+    layer, inputs = example.build("float32")
     inputs = [x[:0] for x in inputs]
     y, dinputs, grads = run(layer.on(device), *inputs, train=True)
     assert y.shape == layer.output_shape(*(x.shape for x in inputs))
@@ -87,9 +87,9 @@ def test_an_empty_batch(case, device):
     assert not any(grad.any() for grad in grads.values())
 
 
-@each_case(tiny=True)
-def test_nothing_from_one_call_stays_on_the_layer(case):
-    layer, (x, *others) = case.build("float32")
+@each_example(tiny=True)
+def test_nothing_from_one_call_stays_on_the_layer(example):
+    layer, (x, *others) = example.build("float32")
     before = pickle.dumps(layer)
     expected = run(layer, x, *others, train=True, seed=1)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet.testing.cases import cases
+from refnet.testing.examples import examples
 from tests.helpers import assert_close, run
 
 
@@ -82,10 +82,12 @@ def in_pytorch(torch, name, layer):
     }[name]
 
 
-@pytest.mark.parametrize("case", cases(), ids=lambda case: f"{case.name}-{case.note}")
-def test_layer(torch, case, device):
-    layer, inputs = case.build("float64")
-    assert_agrees(torch, layer.on(device), inputs, in_pytorch(torch, case.name, layer))
+@pytest.mark.parametrize(
+    "example", examples(), ids=lambda example: f"{example.name}-{example.note}"
+)
+def test_layer(torch, example, device):
+    layer, inputs = example.build("float64")
+    assert_agrees(torch, layer.on(device), inputs, in_pytorch(torch, example.name, layer))
 
 
 @pytest.mark.parametrize("normalization", ["valid", "none"])

@@ -23,7 +23,7 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Case:
+class Example:
     name: str  # in the registry
     note: str
     options: dict[str, Any]
@@ -44,21 +44,21 @@ class Case:
         return layer, inputs
 
 
-def cases(tiny: bool = False) -> list[Case]:
+def examples(tiny: bool = False) -> list[Example]:
     """With `tiny`, sizes that the simulator can manage."""
-    return list(_cases(3, 12) if tiny else _cases(37, 300))
+    return list(_examples(3, 12) if tiny else _examples(37, 300))
 
 
-def _cases(rows: int, cols: int) -> Iterator[Case]:
-    def case(name: str, note: str, *inputs: Shape | Labels, **options: Any) -> Case:
-        return Case(name, note, options, inputs)
+def _examples(rows: int, cols: int) -> Iterator[Example]:
+    def example(name: str, note: str, *inputs: Shape | Labels, **options: Any) -> Example:
+        return Example(name, note, options, inputs)
 
     matrix, cube = (rows, cols), (2, rows, 5)
     for name in ("softmax", "log_softmax"):
-        yield case(name, "last axis", matrix)
-        yield case(name, "middle axis", cube, axis=1)
+        yield example(name, "last axis", matrix)
+        yield example(name, "middle axis", cube, axis=1)
 
-    loss = partial(case, "softmax_cross_entropy")
+    loss = partial(example, "softmax_cross_entropy")
     yield loss("labels", matrix, Labels((rows,), cols))
     yield loss("dense target", matrix, matrix, normalization="batch_size")
     yield loss(
@@ -73,22 +73,22 @@ def _cases(rows: int, cols: int) -> Iterator[Case]:
     )
 
     for op in OPS:
-        yield case("reduction", op, matrix, op=op, axis=1, coeff=-1.5)
-    yield case("reduction", "middle axis", cube, op="max", axis=1, end_axis=1)
+        yield example("reduction", op, matrix, op=op, axis=1, coeff=-1.5)
+    yield example("reduction", "middle axis", cube, op="max", axis=1, end_axis=1)
 
-    yield case("linear", "matrix", matrix, in_features=cols, out_features=rows + 2)
-    yield case(
+    yield example("linear", "matrix", matrix, in_features=cols, out_features=rows + 2)
+    yield example(
         "linear", "flattening", cube, in_features=5 * rows, out_features=4, axis=1, bias=False
     )
-    yield case("layer_norm", "affine", matrix, normalized_shape=cols)
-    yield case("layer_norm", "two axes", cube, normalized_shape=(rows, 5), affine=False)
+    yield example("layer_norm", "affine", matrix, normalized_shape=cols)
+    yield example("layer_norm", "two axes", cube, normalized_shape=(rows, 5), affine=False)
     for name in ("relu", "sigmoid", "tanh"):
-        yield case(name, "", cube)
-    yield case("elu", "", cube, alpha=0.7)
-    yield case("dropout", "", cube, p=0.3)
-    yield case("glu", "", cube, features=5)
-    yield case("grn", "plain", cube, input_dim=5, hidden_dim=7, output_dim=5, activation="relu")
-    yield case(
+        yield example(name, "", cube)
+    yield example("elu", "", cube, alpha=0.7)
+    yield example("dropout", "", cube, p=0.3)
+    yield example("glu", "", cube, features=5)
+    yield example("grn", "plain", cube, input_dim=5, hidden_dim=7, output_dim=5, activation="relu")
+    yield example(
         "grn",
         "skip, context",
         cube,
