@@ -19,6 +19,7 @@ from refnet.layers.sigmoid import Sigmoid
 from refnet.layers.softmax import Softmax
 from refnet.layers.tanh import Tanh
 from refnet.optim import SGD, Adam
+from refnet.reading import side_by_side
 
 __version__ = "0.1.0"
 
@@ -45,4 +46,5 @@ __all__ = [
     "create",
     "cuda",
     "register",
+    "side_by_side",
 ]

@@ -6,6 +6,7 @@ from refnet.cli.bench import bench
 from refnet.cli.info import info
 from refnet.cli.parity import parity
 from refnet.cli.profile import profile
+from refnet.cli.show import show
 from refnet.cli.train import train
 
 __all__ = ["app"]
@@ -16,5 +17,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, parity, profile, bench, info):
+for command in (train, show, parity, profile, bench, info):
     app.command()(command)
