@@ -8,6 +8,7 @@ from rich.text import Text
 from refnet.cli.terminal import Dtype, choose_layers, out, progress_bar, start_executor
 from refnet.testing import Comparison, check_parity
 from refnet.testing.examples import examples
+from refnet.testing.passes import OUTPUT
 
 
 def parity(
@@ -30,11 +31,10 @@ def parity(
         for example in progress.track(chosen, description="checking"):
             layer, inputs = example.build(dtype.value)
             reports.append(check_parity(layer, *inputs))
-            output, *gradients = reports[-1].comparisons
-            shape = "×".join(map(str, inputs[0].shape))
-            table.add_row(
-                example.name, example.note, shape, _verdict([output]), _verdict(gradients)
-            )
+            outputs = [c for c in reports[-1].comparisons if c.name.startswith(OUTPUT)]
+            gradients = [c for c in reports[-1].comparisons if c not in outputs]
+            shape = "×".join(map(str, next(x.shape for x in inputs if x is not None)))
+            table.add_row(example.name, example.note, shape, _verdict(outputs), _verdict(gradients))
 
     out.print(f"cuda ({executor}) against cpu, in {dtype.value}")
     out.print("Each figure is the worst error as a share of what rounding allows.")

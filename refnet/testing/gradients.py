@@ -10,11 +10,11 @@ from refnet.cuda import executor
 from refnet.emulator import sanitize
 from refnet.layers.base import Layer
 from refnet.testing.passes import (
-    OUTPUT,
     both_passes,
     check_is_layer,
     input_gradient,
     is_float,
+    named_outputs,
     on_host,
     param_gradient,
     random_gradient,
@@ -43,14 +43,16 @@ def check_gradients(
     inputs = _movable(cpu, on_host(inputs), options)
 
     def evaluate() -> np.ndarray:
-        return np.array(cpu(*inputs, **options))
+        return _flat(cpu(*inputs, **options))
 
     y = evaluate()
     _check_output(type(layer).__name__, y, evaluate())
-    dy = np.where(np.isfinite(y), random_gradient(y), 0)  # -inf is how log-softmax shows a mask
+    outputs = cpu(*inputs, **options)
+    upstream = _where_finite(outputs, random_gradient(outputs))
     with sanitize():
-        got = both_passes(subject, inputs, dy, **options)
-    y_error = allowed_errors(cpu, inputs, dy, {OUTPUT: y}, **options)[OUTPUT]
+        got = both_passes(subject, inputs, upstream, **options)
+    errors = allowed_errors(cpu, inputs, upstream, named_outputs(outputs), **options)
+    dy, y_error = _flat(upstream), _flat(tuple(errors.values()))
 
     def judge(names: list[str], x: np.ndarray) -> Comparison:
         for name in names:
@@ -74,7 +76,7 @@ def check_gradients(
     comparisons = [judge(names, x) for names, x in tensors]
     if not comparisons:
         comparisons.append(failure("backward", "returned no gradient"))
-    known = {OUTPUT, *(name for names, _ in tensors for name in names)}
+    known = {*named_outputs(outputs), *(name for names, _ in tensors for name in names)}
     comparisons += [failure(name, "belongs to no parameter") for name in got if name not in known]
     comparisons += [
         Comparison(input_gradient(i), 0.0, problem="is None, and was not checked")
@@ -87,9 +89,21 @@ def check_gradients(
     return Report(title, tuple(comparisons))
 
 
+def _flat(y: Any) -> np.ndarray:
+    """All the outputs as one vector."""
+    return np.concatenate([np.ravel(part) for part in named_outputs(y).values()])
+
+
+def _where_finite(y: Any, dy: Any) -> Any:
+    """-inf is how log-softmax shows a mask, and no gradient comes through there."""
+    if isinstance(y, tuple):
+        return tuple(map(_where_finite, y, dy))
+    return np.where(np.isfinite(y), dy, 0)
+
+
 def _movable(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     """float64 copies, except of integers that get no gradient: those are labels or indices."""
-    inputs = tuple(np.array(x, np.float64 if is_float(x) else None) for x in inputs)
+    inputs = tuple(x if x is None else np.array(x, float if is_float(x) else None) for x in inputs)
     with np.errstate(invalid="ignore"):
         found = both_passes(layer, inputs, random_gradient(layer(*inputs, **options)), **options)
     return tuple(

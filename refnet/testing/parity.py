@@ -9,10 +9,10 @@ from refnet.cuda import DeviceArray, executor
 from refnet.emulator import sanitize
 from refnet.layers.base import Layer
 from refnet.testing.passes import (
-    OUTPUT,
     both_passes,
     check_is_layer,
     finish_passes,
+    named_outputs,
     on_host,
     random_gradient,
 )
@@ -58,7 +58,8 @@ def check_parity(
         return compare(name, got[name], expected[name], allowed[name])
 
     output, *gradients = map(judge, expected | got)
-    if not output.problem and not isinstance(y, DeviceArray):
+    if not output.problem and not isinstance(named_outputs(y)[output.name], DeviceArray):
         output = replace(output, problem="is a host array on cuda too: did any kernel run?")
-    title = f"{type(layer).__name__} in {expected[OUTPUT].dtype}, cuda ({executor()}) against cpu"
+    dtype = expected[output.name].dtype
+    title = f"{type(layer).__name__} in {dtype}, cuda ({executor()}) against cpu"
     return Report(title, (output, *gradients))

@@ -1,5 +1,6 @@
 """Running a layer forward and backward, and naming what comes out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,25 @@ def is_float(x: Any) -> bool:
     return np.asarray(x).dtype.kind == "f"
 
 
-def random_gradient(y: Any) -> np.ndarray:
+def named_outputs(y: Any) -> dict[str, Any]:
+    """{"output": y} or, for a layer that returns a tuple, {"output 0": y[0], ...}."""
+    if isinstance(y, tuple):
+        return {f"{OUTPUT} {position}": part for position, part in enumerate(y)}
+    return {OUTPUT: y}
+
+
+def map_outputs(function: Callable[[Any], Any], y: Any) -> Any:
+    return tuple(map(function, y)) if isinstance(y, tuple) else function(y)
+
+
+def random_gradient(y: Any) -> Any:
     """A dy of either sign with no element near 0, which would hide an error."""
-    rng, y = np.random.default_rng(0), np.asarray(y)
-    return np.asarray(rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape), y.dtype)
+    rng = np.random.default_rng(0)
+
+    def draw(y: np.ndarray) -> np.ndarray:
+        return np.asarray(rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape), y.dtype)
+
+    return map_outputs(draw, map_outputs(np.asarray, y))
 
 
 def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) -> Results:
@@ -45,9 +61,9 @@ def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) 
 
 
 def finish_passes(layer: Layer, input_count: int, y: Any, cache: Any, dy: Any) -> Results:
-    results = {OUTPUT: np.array(y)}
-    if results[OUTPUT].shape != dy.shape:  # a backward pass would only raise, and hide this
-        return results
+    results = named_outputs(map_outputs(np.array, y))
+    if map_outputs(np.shape, y) != map_outputs(np.shape, dy):
+        return results  # a backward pass would only raise, and hide this
 
     dinputs, grads = layer.backward(dy, cache)
     if not isinstance(dinputs, tuple | list) or len(dinputs) != input_count:

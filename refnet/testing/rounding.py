@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from refnet._dtypes import compute_type
 from refnet.layers.backends import CpuBackend, Tensor
 from refnet.layers.base import Layer
-from refnet.testing.passes import Results, both_passes, is_float
+from refnet.testing.passes import Results, both_passes, is_float, map_outputs, named_outputs
 
 TRIALS = 8
 MARGIN = 8  # allowed = MARGIN * the largest deviation seen + ULPS units in the last place
@@ -107,12 +107,14 @@ def allowed_errors(
     layer: Layer, inputs: tuple[Any, ...], dy: np.ndarray, results: Results, **options: Any
 ) -> Results:
     """For each element of the cpu back end's `results`, how far a correct one may be from it."""
-    noise = _Noise(dy.dtype)
+    noise = _Noise(next(iter(named_outputs(dy).values())).dtype)
     twin = layer._converted(_NoisyBackend(noise), np.dtype(np.float64))
 
     def run() -> Results:
         widened = tuple(noise.track(np.array(x, np.float64)) if is_float(x) else x for x in inputs)
-        return both_passes(twin, widened, noise.track(dy.astype(np.float64)), **options)
+        return both_passes(
+            twin, widened, map_outputs(lambda d: noise.track(d.astype(np.float64)), dy), **options
+        )
 
     with np.errstate(all="ignore"):
         exact = run()

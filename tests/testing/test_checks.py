@@ -241,3 +241,22 @@ def test_a_ufunc_with_out_and_where():
         return np.exp(x, out=x.copy(), where=x < 0)
 
     assert check_parity(in_numpy(forward, no_gradient), X).comparisons[0].allowed < 1e-5
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_several_outputs_and_an_absent_input(right):
+    class Fork(refnet.Layer):
+        def __init__(self):
+            self.tanh, self.total = refnet.Tanh(), refnet.Reduction("sumsq")
+
+        def forward(self, absent, x, *, train=False, seed=None):
+            return tuple(zip(self.tanh.forward(x), self.total.forward(x), strict=True))
+
+        def backward(self, dy, cache):
+            (first,), _ = self.tanh.backward(dy[0], cache[0])
+            (second,), _ = self.total.backward(dy[1], cache[1])
+            return (None, self.backend.add(first, second) if right else first), {}
+
+    names = [c.name for c in check_parity(Fork(), None, X).comparisons if c.ok]
+    assert names == ["output 0", "output 1", "d input 1"]
+    assert check_gradients(Fork(), None, X).ok == right
