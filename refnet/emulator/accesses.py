@@ -48,7 +48,7 @@ class _Place:
         if lanes.sanitizer:
             lanes.sanitizer.check(access, self.instruction, values)
         for profile in lanes.profiles:
-            profile._count_access(access, self.instruction)
+            profile._count_access(access, self.instruction, lanes)
         if access.verb != "reads" and access.region.unwritten is not None:
             as_items(access.region.unwritten, self.dtype)[access.index] = 0
 

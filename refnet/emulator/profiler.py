@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refnet._tables import Table
 from refnet.emulator import toolchain
-from refnet.emulator.lanes import WARP
+from refnet.emulator.lanes import WARP, Lanes
 from refnet.emulator.memory import Access
 from refnet.emulator.program import Instruction, Line
 
@@ -42,6 +42,18 @@ class Counts:
         return self.lane_instructions / (WARP * self.instructions) if self.instructions else 0.0
 
 
+class Request(NamedTuple):
+    """One warp's access to one array. A thread that moves several elements is listed for each."""
+
+    array: str
+    space: str  # global or shared
+    verb: str  # reads, writes or updates
+    block: int
+    threads: np.ndarray  # their numbers within the block
+    addresses: np.ndarray  # in bytes, from the start of the array's allocation
+    itemsize: int
+
+
 @dataclass(repr=False)
 class Profile(Counts):
     """The totals, and the same counts by array argument and by line of each kernel."""
@@ -49,6 +61,7 @@ class Profile(Counts):
     launches: int = 0
     arrays: dict[str, Counts] = field(default_factory=lambda: defaultdict(Counts))
     lines: dict[Line, Counts] = field(default_factory=lambda: defaultdict(Counts))
+    trace: list[Request] | None = None
     _kernels: dict[tuple[Any, ...], list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def _count_launch(self, kernel: Any, signature: tuple[Any, ...], shared_bytes: int) -> None:
@@ -62,13 +75,15 @@ class Profile(Counts):
                 counts.instructions += warps * instructions
                 counts.lane_instructions += lanes * instructions
 
-    def _count_access(self, access: Access, instruction: Instruction) -> None:
+    def _count_access(self, access: Access, instruction: Instruction, lanes: Lanes) -> None:
         region, width = access.region, access.dtype.itemsize * access.count
         if region.space not in ("global", "shared"):
             return
         tallies = [self, self.arrays[region.name.strip("'")]]
         tallies += [self.lines[line] for line in instruction.origin[-1:]]
         addresses = access.offsets + region.start % 256
+        if self.trace is not None:
+            self.trace.extend(_requests(access, addresses, lanes))
         if region.space == "shared":
             conflicts = _bank_conflicts(access.lanes, addresses, width)
             for counts in tallies:
@@ -102,7 +117,7 @@ class Profile(Counts):
         headings = ("line", "read", "written", "sectors/request", "conflicts", "lanes", "code")
         rows = [
             (
-                str(line),
+                str(line) if Path(line.file).exists() else str(line.number),  # a notebook's cell
                 f"{counts.bytes_read:,}",
                 f"{counts.bytes_written:,}",
                 f"{counts.sectors_per_request:.1f}" if counts.requests else "-",
@@ -126,6 +141,23 @@ class Profile(Counts):
         return self._table()._repr_html_()
 
 
+def _requests(access: Access, addresses: np.ndarray, lanes: Lanes) -> Iterator[Request]:
+    region, itemsize = access.region, access.dtype.itemsize
+    within_access = np.arange(access.count) * itemsize
+    starts_of_warps = np.flatnonzero(np.diff(access.lanes // WARP)) + 1
+    for warp in np.split(np.arange(len(addresses)), starts_of_warps):
+        members = access.lanes[warp]
+        yield Request(
+            array=region.name.strip("'"),
+            space=region.space,
+            verb=access.verb,
+            block=lanes.blocks[lanes.block_of[members[0]]],
+            threads=lanes.thread_of[members].repeat(access.count),
+            addresses=(addresses[warp, None] + within_access).ravel(),
+            itemsize=itemsize,
+        )
+
+
 def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int) -> int:
     """A bank serves one word a turn, to all who want it. Wide accesses go by parts of a warp."""
     words_each = max(1, width // BANK_WIDTH)
@@ -138,11 +170,14 @@ def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int) -> int
 
 
 @contextmanager
-def profile() -> Iterator[Profile]:
-    """Count every emulated launch inside the block. Layers are emulated meanwhile, GPU or not."""
+def profile(*, trace: bool = False) -> Iterator[Profile]:
+    """Count every emulated launch inside the block. Layers are emulated meanwhile, GPU or not.
+
+    With `trace`, every request is also listed in the result's `.trace`, so keep the input small.
+    """
     if reason := toolchain.obstacle():
         raise RuntimeError(f"profile() runs compiled kernels on the emulator, but {reason}")
-    result = Profile()
+    result = Profile(trace=[] if trace else None)
     token = profiles.set((*profiles.get(), result))
     try:
         yield result

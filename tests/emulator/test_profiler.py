@@ -112,3 +112,25 @@ with refnet.emulator.profile():
     done = python("-c", script, **environment)
     assert "RuntimeError" in done.stderr
     assert "runs compiled kernels" in done.stderr
+
+
+def test_a_trace_lists_each_warps_requests():
+    with profile(trace=True) as p, profile() as untraced:
+        emulate(strided_copy)[2, 40](np.ones(256, np.float32), 3, np.ones(44, np.float32))
+    assert untraced.trace is None
+    assert len(p.trace) == p.requests == 6
+    reads = [request for request in p.trace if request.verb == "reads"]
+    assert {(r.array, r.space, r.itemsize) for r in reads} == {("x", "global", 4)}
+    assert [(r.block, r.threads.tolist(), r.addresses.tolist()) for r in reads] == [
+        (0, list(range(32)), list(range(0, 384, 12))),
+        (0, list(range(32, 40)), list(range(384, 480, 12))),
+        (1, [0, 1, 2, 3], [480, 492, 504, 516]),
+    ]
+
+
+def test_a_trace_lists_each_element_of_a_wide_access():
+    with profile(trace=True) as p:
+        refnet.Softmax().on("cuda")(np.ones(256, np.float32))
+    first = next(request for request in p.trace if request.array == "x")
+    assert first.threads.tolist() == [element // 4 for element in range(128)]
+    assert first.addresses.tolist() == list(range(0, 512, 4))
