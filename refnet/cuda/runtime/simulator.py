@@ -30,12 +30,13 @@ class _Kernel:
 
         self._kernel = simulated.jit(thread)
 
-    def __getitem__(self, configuration: tuple[Any, int, int, int]) -> Callable[..., None]:
+    def __getitem__(self, configuration: tuple[Any, Any, int, int]) -> Callable[..., None]:
         return partial(self._launch, *configuration)
 
-    def _launch(self, grid: Any, threads: int, stream: int, shared_bytes: int, *args: Any) -> None:
+    def _launch(self, grid: Any, threads: Any, stream: int, shared_bytes: int, *args: Any) -> None:
         cuda.shared = _Shared(shared_bytes)
-        cuda.warps = [(threading.Barrier(WARP), [None] * WARP) for _ in range(0, threads, WARP)]
+        sizes = [min(WARP, left) for left in range(np.prod(threads), 0, -WARP)]
+        cuda.warps = [(threading.Barrier(size), [None] * WARP) for size in sizes]
         # The simulator polls its threads in a busy loop, which would otherwise keep the
         # interpreter to itself for 5 ms at each hand-over.
         interval = sys.getswitchinterval()
@@ -53,7 +54,7 @@ class _Shared:
         self._dynamic = np.empty(dynamic_bytes, np.uint8)
         self._arrays: dict[tuple[Any, int], np.ndarray] = {}
 
-    def array(self, shape: int, dtype: Any, alignment: int | None = None) -> np.ndarray:
+    def array(self, shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
         if shape == 0:
             return self._dynamic.view(dtype)
         caller = sys._getframe(1)
@@ -75,16 +76,29 @@ class _Cuda:
         return function if device else _Kernel(function)
 
     def shfl_xor_sync(self, members: int, value: Any, offset: int) -> Any:
-        return self.shfl_sync(members, value, simulated.threadIdx.x % WARP ^ offset)
+        return self.shfl_sync(members, value, _warp_and_lane()[1] ^ offset)
+
+    def shfl_down_sync(self, members: int, value: Any, offset: int) -> Any:
+        lane = _warp_and_lane()[1]
+        return self.shfl_sync(members, value, lane + offset if lane + offset < WARP else lane)
+
+    def shfl_up_sync(self, members: int, value: Any, offset: int) -> Any:
+        lane = _warp_and_lane()[1]
+        return self.shfl_sync(members, value, lane - offset if lane >= offset else lane)
 
     def shfl_sync(self, members: int, value: Any, source: int) -> Any:
-        warp, lane = divmod(simulated.threadIdx.x, WARP)
+        warp, lane = _warp_and_lane()
         barrier, posted = self.warps[warp]
         posted[lane] = value
         barrier.wait()
         value = posted[source]
         barrier.wait()
         return value
+
+
+def _warp_and_lane() -> tuple[int, int]:
+    thread, block = simulated.threadIdx, simulated.blockDim
+    return divmod(thread.x + block.x * (thread.y + block.y * thread.z), WARP)
 
 
 cuda = _Cuda()
