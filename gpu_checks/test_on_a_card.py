@@ -7,10 +7,12 @@ import torch
 
 import refnet
 from refnet.emulator import profile
+from refnet.testing.comparison import compare
 from refnet.testing.examples import examples
 from refnet.testing.passes import both_passes, random_gradient
-from refnet.testing.report import Report, compare
-from refnet.testing.rounding import allowed_errors
+from refnet.testing.precision import stated_precision
+from refnet.testing.reference import reference
+from refnet.testing.report import Report
 
 
 def test_the_executor_is_a_gpu():
@@ -30,8 +32,9 @@ def test_the_emulator_agrees_with_the_card(example, dtype):
         emulated = both_passes(layer.on("cuda"), inputs, dy, **options)
     assert counts.launches
 
-    allowed = allowed_errors(layer, inputs, dy, card, **options)
-    comparisons = tuple(compare(name, emulated[name], card[name], allowed[name]) for name in card)
+    exact = reference(layer, inputs, dy, stated_precision(dtype, summation="blocked"), **options)
+    # Each may be its whole allowance from the reference, on opposite sides.
+    comparisons = tuple(compare(n, emulated[n], card[n], 2 * exact[n].allowed) for n in card)
     Report("emulator against gpu", comparisons).assert_ok()
 
 

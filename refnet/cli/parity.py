@@ -17,7 +17,7 @@ def parity(
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = Dtype.float32,
 ) -> None:
-    """Compare the CUDA kernels with NumPy, forward and backward. Exits with 1 on a mismatch."""
+    """Judge both back ends against float64, forward and backward. Exits with 1 on a mismatch."""
     layers = choose_layers(layers, (example.name for example in examples()))
     executor = start_executor()
     tiny = executor == "simulator"
@@ -36,7 +36,7 @@ def parity(
             shape = "×".join(map(str, next(x.shape for x in inputs if x is not None)))
             table.add_row(example.name, example.note, shape, _verdict(outputs), _verdict(gradients))
 
-    out.print(f"cuda ({executor}) against cpu, in {dtype.value}")
+    out.print(f"cpu and cuda ({executor}) against the float64 reference, in {dtype.value}")
     out.print("Each figure is the worst error as a share of what rounding allows.")
     out.print(table)
     failed = [report for report in reports if not report.ok]

@@ -9,18 +9,20 @@ import numpy as np
 from refnet.cuda import executor
 from refnet.emulator import sanitize
 from refnet.layers.base import Layer
+from refnet.testing.comparison import Comparison, compare, failure
 from refnet.testing.passes import (
     both_passes,
     check_is_layer,
     input_gradient,
-    is_float,
     named_outputs,
     on_host,
     param_gradient,
     random_gradient,
 )
-from refnet.testing.report import Comparison, Report, compare, failure
-from refnet.testing.rounding import allowed_errors
+from refnet.testing.precision import is_float, stated_precision
+from refnet.testing.reference import reference
+from refnet.testing.report import Report
+from refnet.testing.tracking.array import UnknownFunction
 
 STEP = 1e-6
 RTOL = 1e-6
@@ -51,8 +53,7 @@ def check_gradients(
     upstream = _where_finite(outputs, random_gradient(outputs))
     with sanitize():
         got = both_passes(subject, inputs, upstream, **options)
-    errors = allowed_errors(cpu, inputs, upstream, named_outputs(outputs), **options)
-    dy, y_error = _flat(upstream), _flat(tuple(errors.values()))
+    dy, y_error = _flat(upstream), _rounding_of(y, cpu, inputs, options)
 
     def judge(names: list[str], x: np.ndarray) -> Comparison:
         for name in names:
@@ -92,6 +93,17 @@ def check_gradients(
 def _flat(y: Any) -> np.ndarray:
     """All the outputs as one vector."""
     return np.concatenate([np.ravel(part) for part in named_outputs(y).values()])
+
+
+def _rounding_of(
+    y: np.ndarray, layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> np.ndarray:
+    precision = stated_precision(np.float64, summation="blocked")
+    try:
+        outputs = reference(layer, inputs, None, precision, accurate_logs=True, **options)
+    except UnknownFunction:
+        return 8 * np.spacing(np.abs(y))  # what a few operations lose if nothing cancels
+    return _flat(tuple(output.allowed for output in outputs.values()))
 
 
 def _where_finite(y: Any, dy: Any) -> Any:

@@ -1,13 +1,12 @@
-"""The cuda back end against the cpu one."""
+"""Both back ends against the float64 reference."""
 
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from refnet.cuda import DeviceArray, executor
 from refnet.emulator import sanitize
 from refnet.layers.base import Layer
+from refnet.testing.comparison import Comparison, failure, judge
 from refnet.testing.passes import (
     both_passes,
     check_is_layer,
@@ -16,8 +15,9 @@ from refnet.testing.passes import (
     on_host,
     random_gradient,
 )
-from refnet.testing.report import Comparison, Report, compare, failure
-from refnet.testing.rounding import allowed_errors
+from refnet.testing.precision import stated_precision
+from refnet.testing.reference import reference, reference_within
+from refnet.testing.report import Report
 
 
 def check_parity(
@@ -28,38 +28,41 @@ def check_parity(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Report:
-    """Run `layer` forward and backward on both back ends, and compare every element.
+    """Run `layer` forward and backward on both back ends, and judge every element of each.
 
-    On the emulator, a race or another fault in a kernel raises KernelError.
-    Each element is allowed what rounding can explain for these very inputs. Giving `rtol` or `atol`
-    replaces that with atol + rtol * |expected|, for a layer whose arithmetic NumPy does not see.
+    An element is allowed what rounding can explain for these very inputs. Giving `rtol` or `atol`
+    replaces that with atol + rtol * |expected|. On the emulator, a race or another fault in a
+    kernel raises KernelError.
     """
     check_is_layer("check_parity", layer)
     cpu, cuda, inputs = layer.on("cpu"), layer.on("cuda"), on_host(inputs)
     options: dict[str, Any] = {"train": train, "seed": seed}
 
     dy = random_gradient(cpu(*inputs, **options))
-    expected = both_passes(cpu, inputs, dy, **options)
+    dtype = next(iter(named_outputs(dy).values())).dtype
+    if rtol is None and atol is None:
+        precision = stated_precision(dtype, summation="blocked")
+        expected = reference(cpu, inputs, dy, precision, accurate_logs=True, **options)
+    else:
+        expected = reference_within(rtol, atol, cpu, inputs, dy, **options)
+
+    results = {"cpu": both_passes(cpu, inputs, dy, **options)}
     with sanitize():
         y, cache = cuda.forward(*inputs, **options)
-        got = finish_passes(cuda, len(inputs), y, cache, dy)
-    if rtol is None and atol is None:
-        allowed = allowed_errors(cpu, inputs, dy, expected, **options)
-    else:
-        with np.errstate(invalid="ignore"):
-            sizes = {name: np.abs(value, dtype=np.float64) for name, value in expected.items()}
-            allowed = {name: (atol or 0) + (rtol or 0) * size for name, size in sizes.items()}
+        results["cuda"] = finish_passes(cuda, len(inputs), y, cache, dy)
 
-    def judge(name: str) -> Comparison:
-        if name not in got or name not in expected:
-            return failure(name, f"is missing on {'cpu' if name in got else 'cuda'}")
-        if got[name].dtype != expected[name].dtype:
-            return failure(name, f"has dtype {got[name].dtype}; expected {expected[name].dtype}")
-        return compare(name, got[name], expected[name], allowed[name])
+    def verdict(name: str, device: str) -> Comparison:
+        label, got = f"{name} on {device}", results[device].get(name)
+        if got is None or name not in expected:
+            return failure(label, "is missing" if got is None else "is not in the reference")
+        if got.dtype != (on_cpu := results["cpu"].get(name, got).dtype):
+            return failure(label, f"has dtype {got.dtype}; expected {on_cpu}")
+        comparison = judge(label, got, expected[name])
+        stayed_on_host = not isinstance(named_outputs(y).get(name), DeviceArray | None)
+        if device == "cuda" and stayed_on_host and not comparison.problem:
+            return replace(comparison, problem="is a host array: did any kernel run?")
+        return comparison
 
-    output, *gradients = map(judge, expected | got)
-    if not output.problem and not isinstance(named_outputs(y)[output.name], DeviceArray):
-        output = replace(output, problem="is a host array on cuda too: did any kernel run?")
-    dtype = expected[output.name].dtype
-    title = f"{type(layer).__name__} in {dtype}, cuda ({executor()}) against cpu"
-    return Report(title, (output, *gradients))
+    names = expected | results["cpu"] | results["cuda"]
+    title = f"{type(layer).__name__} in {dtype}, cpu and cuda ({executor()}) against float64"
+    return Report(title, tuple(verdict(name, device) for name in names for device in results))

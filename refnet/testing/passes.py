@@ -30,10 +30,6 @@ def on_host(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs)
 
 
-def is_float(x: Any) -> bool:
-    return np.asarray(x).dtype.kind == "f"
-
-
 def named_outputs(y: Any) -> dict[str, Any]:
     """{"output": y} or, for a layer that returns a tuple, {"output 0": y[0], ...}."""
     if isinstance(y, tuple):
@@ -64,12 +60,16 @@ def finish_passes(layer: Layer, input_count: int, y: Any, cache: Any, dy: Any) -
     results = named_outputs(map_outputs(np.array, y))
     if map_outputs(np.shape, y) != map_outputs(np.shape, dy):
         return results  # a backward pass would only raise, and hide this
+    gradients = gradients_of(layer, input_count, dy, cache)
+    return results | {name: np.array(gradient) for name, gradient in gradients.items()}
 
+
+def gradients_of(layer: Layer, input_count: int, dy: Any, cache: Any) -> dict[str, Any]:
     dinputs, grads = layer.backward(dy, cache)
     if not isinstance(dinputs, tuple | list) or len(dinputs) != input_count:
         raise TypeError(
             f"{type(layer).__name__}: backward must return a tuple with one entry for each of the "
             f"{input_count} inputs (None for labels), and then a dict"
         )
-    results |= {input_gradient(i): np.array(dx) for i, dx in enumerate(dinputs) if dx is not None}
-    return results | {param_gradient(name): np.array(grad) for name, grad in grads.items()}
+    named = {input_gradient(i): dx for i, dx in enumerate(dinputs) if dx is not None}
+    return named | {param_gradient(name): grad for name, grad in grads.items()}

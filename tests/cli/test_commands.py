@@ -13,7 +13,7 @@ from tests.helpers import command, python
 def test_parity_of_chosen_layers():
     done = command("parity", "relu", "softmax")
     assert done.exit_code == 0
-    assert f"cuda ({executor()}) against cpu" in done.output
+    assert f"cpu and cuda ({executor()}) against the float64" in done.output
     assert "3 of 3 cases agree" in done.output
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import refnet
 from refnet.cuda import executor, to_device
+from refnet.layers.backends import backend_named
 from refnet.testing import check_gradients, check_parity
 from tests.helpers import f32
 
@@ -48,22 +49,25 @@ def failures(report):
 X = f32([[0, -30, 1], [2, 3, -1]])
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, 0.5])
-def test_one_wrong_element_on_either_side_is_found(value, device):
-    report = check_parity(spoiled(refnet.Softmax, setting((1, 2), value), device=device)(), X)
-    assert failures(report) == [("output", (1, 2))]
+def test_one_wrong_element_is_found_and_its_back_end_named(value, device, monkeypatch):
+    backend = backend_named(device)
+    right, fault = backend.tanh_forward, setting(5, value)
+    monkeypatch.setattr(
+        backend, "tanh_forward", lambda x: backend.asarray(fault(np.array(right(x))), x.dtype)
+    )
+    assert failures(check_parity(refnet.Tanh(), X)) == [(f"output on {device}", (1, 2))]
 
 
 @pytest.mark.parametrize("cls", [refnet.Softmax, refnet.Sigmoid])
 def test_zero_is_not_close_to_a_small_answer(cls):
-    assert failures(check_parity(spoiled(cls, flush)(), X)) == [("output", (0, 1))]
-    assert failures(check_parity(spoiled(cls, None, flush)(), X)) == [("d input 0", (0, 1))]
+    assert failures(check_parity(spoiled(cls, flush)(), X)) == [("output on cuda", (0, 1))]
+    assert failures(check_parity(spoiled(cls, None, flush)(), X)) == [("d input 0 on cuda", (0, 1))]
 
 
 def test_zero_is_not_close_to_a_small_loss():
     layer = spoiled(refnet.SoftmaxCrossEntropy, flush)()
-    assert failures(check_parity(layer, f32([0, -20]), 0)) == [("output", ())]
+    assert failures(check_parity(layer, f32([0, -20]), 0)) == [("output on cuda", ())]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_an_element_dropped_from_a_long_sum_is_found():
 def test_the_wrong_dtype_or_shape(fault, problem):
     report = check_parity(spoiled(refnet.Softmax, fault)(), X)
     assert not report.ok
-    assert f"output {problem}" in str(report)
+    assert f"output on cuda {problem}" in str(report)
 
 
 def test_a_stated_tolerance_replaces_the_computed_one():
@@ -158,7 +162,7 @@ def test_a_report_cannot_pass_by_mistake():
     report = check_parity(spoiled(refnet.Softmax, flush)(), X)
     with pytest.raises(TypeError, match=r"use report\.ok"):
         assert report
-    with pytest.raises(AssertionError, match=r"output +FAILED .* \[0, 1\]"):
+    with pytest.raises(AssertionError, match=r"output on cuda +FAILED .* \[0, 1\]"):
         report.assert_ok()
     assert f"cuda ({executor()})" in repr(report)
 
@@ -258,5 +262,5 @@ def test_several_outputs_and_an_absent_input(right):
             return (None, self.backend.add(first, second) if right else first), {}
 
     names = [c.name for c in check_parity(Fork(), None, X).comparisons if c.ok]
-    assert names == ["output 0", "output 1", "d input 1"]
+    assert names[1::2] == ["output 0 on cuda", "output 1 on cuda", "d input 1 on cuda"]
     assert check_gradients(Fork(), None, X).ok == right

@@ -1,0 +1,153 @@
+"""What each kind of operation does to the error. Everything here is on plain float64 arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refnet.testing.precision import TF32_UNIT, Precision, rounding, unit_roundoff
+
+MARGIN = 4  # a result may be this many errors from the reference
+USELESS_ALLOWANCE = 0.01  # of the sum of a sum's magnitudes
+BLOCK = 128  # the longest run that a blocked sum adds in order, until n passes BLOCK²
+CHUNK = 2**14  # elements at a time, so that the temporaries stay in the cache
+
+_EXACT = {"absolute", "fabs", "negative", "positive", "sign", "floor", "ceil", "rint", "copysign"}
+_EXACT |= {"maximum", "minimum", "fmax", "fmin"}
+_ROUNDED_ONCE = {"add", "subtract", "multiply", "divide", "reciprocal", "sqrt", "square"}
+_WITH_TAILS = {"exp", "expm1", "tanh", "erfc"}
+
+
+class Pair(NamedTuple):
+    value: np.ndarray
+    error: np.ndarray
+
+
+@dataclass
+class Tracker:
+    """The rules of one run, and what it met on the way."""
+
+    precision: Precision
+    exact_integer_sums: bool = False
+    absolute_tails: bool = False  # exp, tanh and their kin are right only to a unit of 1
+    accurate_logs: bool = False  # a log-probability near 0 keeps its relative accuracy
+
+    longest_useless_sum: int = 0
+    lost_track: bool = False  # values left as a plain array, without their errors
+
+
+def root_sum_square(terms: Sequence[Any]) -> np.ndarray:
+    # The bounds hold anyway, and rescue squares that overflow or underflow.
+    root = np.sqrt(reduce(np.add, map(np.square, terms)))
+    return np.minimum(np.maximum(root, reduce(np.maximum, terms)), reduce(np.add, terms))
+
+
+def settled(value: Any, error: Any) -> Pair:
+    """NaN and the infinities are exact: they must be matched as they are."""
+    return Pair(np.asarray(value), np.where(np.isfinite(value), np.fmin(error, np.inf), 0))
+
+
+def sensitivity(function: Callable[[Any], Any], operand: Pair, result: Any) -> np.ndarray:
+    """The operand's error times the slope, which is measured over all that the error allows.
+
+    A derivative would see nothing at the corner of |x|, and infinity at the foot of a square root.
+    """
+    reach = MARGIN * operand.error
+    up, down = (np.abs(function(operand.value + step) - result) for step in (reach, -reach))
+    return np.fmax(np.fmax(up, down), 0) / MARGIN
+
+
+def elementwise(tracker: Tracker, function: Any, *operands: Pair) -> Pair:
+    """The operands' errors, each times its slope, and one rounding, by root-sum-square."""
+    arrays = [array for operand in operands for array in operand]
+    access: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]] * 2
+    chunks = np.nditer(
+        [*arrays, None, None],
+        ["external_loop", "buffered", "zerosize_ok"],
+        access,
+        op_dtypes=[np.float64] * (len(arrays) + 2),
+        order="C",
+        buffersize=CHUNK,
+    )
+    with chunks:
+        for *parts, value, error in chunks:
+            pairs = list(map(Pair, parts[::2], parts[1::2]))
+            value[...], error[...] = _elementwise_chunk(tracker, function, pairs)
+        return Pair(*chunks.operands[-2:])
+
+
+def _elementwise_chunk(tracker: Tracker, function: Any, operands: list[Pair]) -> Pair:
+    name, values = function.__name__, [operand.value for operand in operands]
+    result = function(*values)
+
+    terms: list[Any] = []
+    for i, operand in enumerate(operands):
+        if name in ("add", "subtract"):
+            terms.append(operand.error)
+        elif operand.error.any():
+
+            def moved(x: np.ndarray, i: int = i) -> np.ndarray:
+                return function(*values[:i], x, *values[i + 1 :])
+
+            terms.append(sensitivity(moved, operand, result))
+    if name == "multiply" and len(terms) == 2:  # all that is left where both factors are near 0
+        terms.append(np.fmax(MARGIN * operands[0].error * operands[1].error, 0))
+
+    if name not in _EXACT:
+        units: Any = 1 if name in _ROUNDED_ONCE else 4 if name == "erfc" else 2
+        if name == "exp":  # GPUs take 2 ** (x * log2(e)), and that product rounds
+            units = np.clip(np.abs(values[0]), 2, 1000)
+        terms.append(rounding(result, tracker.precision.compute, units))
+    if tracker.absolute_tails and name in _WITH_TAILS:
+        precision = tracker.precision
+        terms.append(max(unit_roundoff(precision.storage), unit_roundoff(precision.compute)))
+    return settled(result, root_sum_square(terms) if terms else 0)
+
+
+def summed(tracker: Tracker, terms: Pair, add_up: Callable[[Any], Any], n: Any) -> Pair:
+    """A sum of n terms. Their errors add in full, since a row's often have a common cause."""
+    total, magnitude = add_up(terms.value), add_up(np.abs(terms.value))
+    if tracker.precision.blocked:
+        n = np.minimum(n, np.maximum(BLOCK, np.sqrt(n)))
+    allowance = _summation_allowance(tracker, n, total, magnitude, [terms.value])
+    return settled(total, add_up(terms.error) + allowance)
+
+
+def product(tracker: Tracker, a: Pair, b: Pair) -> Pair:
+    """A matrix product. Its operands' errors add as independent ones do, unless they are alike."""
+    total, magnitude = a.value @ b.value, np.abs(a.value) @ np.abs(b.value)
+    terms = [_summation_allowance(tracker, a.value.shape[-1], total, magnitude, [a.value, b.value])]
+
+    # Equal values round equally. With their signs, that gives the sum of errors which act as one.
+    if a.error.any():
+        in_concert = np.abs(np.copysign(a.error, a.value) @ b.value)
+        terms.append(np.fmax(_root_product(a.error, b.value), in_concert))
+    if b.error.any():
+        in_concert = np.abs(a.value @ np.copysign(b.error, b.value))
+        terms.append(np.fmax(_root_product(a.value, b.error), in_concert))
+    if tracker.precision.tf32:  # which may chop, so that every term shrinks
+        terms.append(TF32_UNIT * (2 * _root_product(a.value, b.value) + np.abs(total)))
+    return settled(total, root_sum_square(terms))
+
+
+def _root_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """sqrt(a² @ b²), scaled so that the squares stay in range."""
+    a_scale, b_scale = (np.abs(x).max(initial=1e-300, where=np.isfinite(x)) for x in (a, b))
+    return np.sqrt(np.square(a / a_scale) @ np.square(b / b_scale)) * a_scale * b_scale
+
+
+def _summation_allowance(
+    tracker: Tracker, n: Any, total: np.ndarray, magnitude: np.ndarray, factors: list[np.ndarray]
+) -> np.ndarray:
+    """What adding n terms in order may lose. The n / 8 is for equal terms, which round alike."""
+    precision = tracker.precision
+    unit = unit_roundoff(precision.accumulator)
+    allowance = unit * (np.sqrt(n) * magnitude + n / 8 * np.abs(total))
+    if tracker.exact_integer_sums and all(np.array_equal(x, np.rint(x)) for x in factors):
+        allowance = np.where(magnitude * unit < 1, 0, allowance)
+    if np.any(MARGIN * allowance > USELESS_ALLOWANCE * magnitude):
+        tracker.longest_useless_sum = max(tracker.longest_useless_sum, math.ceil(np.max(n)))
+    return allowance + rounding(total, precision.compute, precision.compute.itemsize < 4)
