@@ -34,11 +34,11 @@ def memory_accesses(
     cells = np.full((touched[-1] // width + 1, width), np.nan)
     cells.flat[touched] = threads[earliest]
 
-    ax = style.axes(ax, (7, 4.2))
-    image = ax.imshow(cells, "cividis", aspect="auto", interpolation="nearest")
+    ax = style.axes(ax, (9, 5))
+    image = ax.imshow(cells, "cividis", aspect="auto", interpolation="nearest", alpha=0.55)
     style.whole_ticks(ax.figure.colorbar(image, ax=ax, label="thread in its block").ax.yaxis)
     rows, cols = np.divmod(first.addresses // itemsize, width)
-    keys: list[Artist] = [ax.scatter(cols, rows, 14, "white", edgecolors="black", zorder=3)]
+    keys: list[Artist] = [ax.scatter(cols, rows, 10, "black")]
     names = ["one warp's first request"]
 
     in_banks = first.space == "shared" and width * itemsize == BANKS * BANK_WIDTH
@@ -53,7 +53,8 @@ def memory_accesses(
     ax.set_title(f"A warp {verb} {array}; {cost}", parse_math=False)
     ax.set_xlabel("bank" if in_banks and itemsize == BANK_WIDTH else "column")
     ax.set_ylabel(f"row of {width} elements")
-    style.whole_ticks(ax.xaxis, ax.yaxis)
+    ax.set_xticks(range(0, width, max(1, width // 8)))
+    style.whole_ticks(ax.yaxis)
     style.legend(ax, keys, names, ncols=2, **style.BELOW)
     return ax
 
@@ -75,7 +76,7 @@ def _outline_sectors(ax: Axes, sectors: np.ndarray, per_sector: int, width: int)
         rows, cols = np.divmod(sector * per_sector + np.arange(per_sector), width)
         for row in np.unique(rows):  # a sector may run on into the next row
             part = cols[rows == row]
-            box = Rectangle((part[0] - 0.5, row - 0.5), len(part), 1, fill=False, color=style.RED)
+            box = Rectangle((part[0] - 0.5, row - 0.5), len(part), 1, fill=False, linewidth=1.2)
             boxes.append(ax.add_artist(box))
     return boxes
 
