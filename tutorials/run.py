@@ -1,0 +1,140 @@
+"""Execute the notebooks, and try each exercise's solution against its check.
+
+    python tutorials/run.py            all of them; the files stay as they are
+    python tutorials/run.py 4 5        some of them
+    python tutorials/run.py --save     and store the new outputs
+
+REFNET_EXECUTOR chooses what runs the kernels.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Notebook = Cell = dict[str, Any]
+
+FOLDER = Path(__file__).resolve().parent
+NOTEBOOKS = sorted(FOLDER.glob("[0-9]*.ipynb"))
+MAX_BYTES = 500_000
+SECONDS_A_CELL = 900
+
+_CHECK = re.compile(r"^with exercise\(\):.*", re.M | re.S)
+_SOLUTION = re.compile(r"<details>.*?```python\n(.*?)```", re.S)
+_LOCAL_PATH = re.compile(r"/(tmp|home|root|usr|var|Users)/|\b[A-Z]:\\|site-packages|ipykernel_")
+
+
+def text_of(lines: str | list[str]) -> str:
+    return "".join(lines)
+
+
+def printed(cell: Cell) -> str:
+    return "".join(text_of(output.get("text", "")) for output in cell.get("outputs", ()))
+
+
+def solved_exercises(notebook: Notebook) -> Iterator[str]:
+    """For each exercise, the code of the solution that follows it, and then its check."""
+    for cell, following in itertools.pairwise([*notebook["cells"], {"source": ""}]):
+        if check := _CHECK.search(text_of(cell["source"])):
+            solution = _SOLUTION.search(text_of(following["source"]))
+            yield f"{solution[1] if solution else ''}\n{check[0]}"
+
+
+def blemishes(notebook: Notebook) -> Iterator[str]:
+    """What a reader should not find in an executed notebook."""
+    if (size := len(json.dumps(notebook, indent=1))) > MAX_BYTES:
+        yield f"it has {size:,} bytes, and the limit is {MAX_BYTES:,}"
+    code = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    for number, cell in enumerate(code, start=1):
+        if cell["execution_count"] != number:
+            yield f"cell {number} was not executed in its turn"
+        if _CHECK.search(text_of(cell["source"])) and "Not solved yet" not in printed(cell):
+            yield f"cell {number} has an exercise whose check passes unsolved"
+        for output in cell["outputs"]:
+            texts = [data for kind, data in output.get("data", {}).items() if "image" not in kind]
+            text = "".join(map(text_of, [output.get("text", ""), *texts]))
+            if output["output_type"] == "error" or output.get("name") == "stderr":
+                yield f"cell {number} shows an error or a warning: {text}"
+            if "\r" in text or "\x1b" in text:
+                yield f"cell {number} shows a terminal's control characters"
+            if _LOCAL_PATH.search(text) or str(FOLDER.parent) in text:
+                yield f"cell {number} shows a local path"
+
+
+def execute(notebook: Notebook) -> None:
+    import nbclient  # here, so that the tests can read the notebooks without Jupyter
+    from traitlets.config import Config
+
+    with tempfile.TemporaryDirectory() as sockets:
+        # Jupyter warns of open TCP ports, which only Windows needs.
+        transport = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{sockets}/ipc"}
+        nbclient.execute(
+            notebook,
+            cwd=FOLDER,
+            config=Config(KernelManager=transport),
+            timeout=SECONDS_A_CELL,
+            record_timing=False,
+            coalesce_streams=True,
+        )
+
+
+def run(path: Path, save: bool) -> list[str]:
+    """Execute one notebook with its solutions appended, and give what was wrong."""
+    import nbformat
+    from nbclient.exceptions import CellExecutionError
+
+    notebook = nbformat.read(path, as_version=4)
+    solutions = [nbformat.v4.new_code_cell(code) for code in solved_exercises(notebook)]
+    own_cells, notebook.cells = notebook.cells, notebook.cells + solutions
+    try:
+        execute(notebook)
+    except (CellExecutionError, TimeoutError) as error:
+        return [str(error)]
+    notebook.cells = own_cells
+
+    faults = list(blemishes(notebook))
+    for number, solution in enumerate(solutions, start=1):
+        if not printed(solution).endswith("Solved.\n"):
+            faults.append(f"the solution of exercise {number} fails: {printed(solution)}")
+    for remark in re.findall(
+        r"^(?:Kernels run|Left out).*", "".join(map(printed, own_cells)), re.M
+    ):
+        print(f"  {remark}")
+    if save and not faults:
+        nbformat.write(notebook, path)
+    return faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    by_number = {int(path.name.partition("-")[0]): path for path in NOTEBOOKS}
+    parser.add_argument("numbers", nargs="*", type=int, metavar="NUMBER")
+    parser.add_argument("--save", action="store_true", help="store the outputs in the notebooks")
+    options = parser.parse_args()
+    if unknown := sorted(set(options.numbers) - by_number.keys()):
+        parser.error(f"there is no notebook {unknown[0]}; expected one of {list(by_number)}")
+
+    paths = [by_number[number] for number in options.numbers] or NOTEBOOKS
+    failed = 0
+    for path in paths:
+        print(path.name, flush=True)
+        started = time.perf_counter()
+        faults = run(path, options.save)
+        for fault in faults:
+            print(f"  FAILED: {fault}")
+        print(f"  {time.perf_counter() - started:.0f} s", flush=True)
+        failed += bool(faults)
+    print(f"{len(paths) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
