@@ -14,12 +14,25 @@ ROOT = Path(__file__).parent.parent
 def run(layer, *inputs, dy=None, **options):
     """The output, the inputs' gradients and the parameters', all on the host. dy defaults to 1."""
     y, cache = layer.forward(*inputs, **options)
-    dinputs, grads = layer.backward(np.ones(y.shape) if dy is None else dy, cache)
+    dinputs, grads = layer.backward(ones_like(y) if dy is None else dy, cache)
     return (
-        np.asarray(y),
+        tuple(map(np.asarray, y)) if isinstance(y, tuple) else np.asarray(y),
         [None if dx is None else np.asarray(dx) for dx in dinputs],
         {name: np.asarray(grad) for name, grad in grads.items()},
     )
+
+
+def parts_of(y):
+    """An output as a tuple, which an LSTM's is already."""
+    return y if isinstance(y, tuple) else (y,)
+
+
+def ones_like(y):
+    return tuple(map(ones_like, y)) if isinstance(y, tuple) else np.ones(y.shape)
+
+
+def shape_of(y):
+    return tuple(map(shape_of, y)) if isinstance(y, tuple) else y.shape
 
 
 def assert_close(got, expected, rtol=1e-5, atol=0.0):

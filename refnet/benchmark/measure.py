@@ -9,7 +9,7 @@ import numpy as np
 
 from refnet.benchmark.peers import Contender, peers
 from refnet.benchmark.timers import Call, Timer, Timing
-from refnet.benchmark.workloads import SUITE, Workload, workload
+from refnet.benchmark.workloads import SUITE, Workload, first_of, workload
 from refnet.layers.checks import Shape
 
 TOLERANCE = 1e-3  # of the largest value: this guards the timing, and check_parity the last digits
@@ -60,7 +60,8 @@ def measure(label: str, shape: Shape, timer: Timer) -> Iterator[Measurement]:
         if timer.copy_bandwidth:
             share = _least_traffic(work, direction) / own.kernel_seconds / timer.copy_bandwidth
         else:
-            memory = peak_bytes(getattr(contenders["refnet"], direction)) / work.inputs[0].nbytes
+            size = (work.inputs[0] if work.moving else work.dy).nbytes  # indices are no measure
+            memory = peak_bytes(getattr(contenders["refnet"], direction)) / size
         yield Measurement(label, shape, direction, own, timings, share, memory)
 
 
@@ -68,8 +69,12 @@ def _refnet(work: Workload) -> Contender:
     def forward() -> Any:
         return work.layer.forward(*work.inputs, train=work.name == "dropout", seed=0)
 
+    def backward() -> Any:
+        dinputs, grads = work.layer.backward(work.dy, cache)
+        return *dinputs[: work.moving], *grads.values()
+
     _, cache = forward()
-    return Contender(lambda: forward()[0], lambda: work.layer.backward(work.dy, cache)[0])
+    return Contender(lambda: first_of(forward()[0]), backward)
 
 
 def _in_float64(work: Workload) -> Workload:
@@ -92,12 +97,12 @@ def _check(what: str, got: np.ndarray, expected: np.ndarray) -> None:
 
 def _least_traffic(work: Workload, direction: str) -> int:
     """The bytes that move if each input is read once and each output written once."""
-    x, y = work.inputs[0].nbytes, work.dy.nbytes
+    x, y = sum(x.nbytes for x in work.inputs[: work.moving]), first_of(work.dy).nbytes
     params = sum(param.nbytes for param in work.layer.params.values())
     if direction == "forward":
         return x + params + y
     needs_forward = getattr(work.layer, "op", work.name) not in ("sum", "mean", "dropout")
-    return y + x * needs_forward + x + 2 * params
+    return y + x * needs_forward + x + (1 if work.name == "embedding" else 2) * params
 
 
 def peak_bytes(call: Call) -> int:

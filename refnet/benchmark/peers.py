@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet.benchmark.timers import Call
-from refnet.benchmark.workloads import Workload
+from refnet.benchmark.workloads import Workload, first_of
 
 
 class Contender(NamedTuple):
     forward: Call  # gives y
-    backward: Call | None = None  # gives the gradients, the first input's first
+    backward: Call | None = None  # gives the gradients: the inputs', then the parameters'
     to_host: Callable[[Any], np.ndarray] = np.asarray
 
 
@@ -29,59 +29,27 @@ def peers(work: Workload, place: str) -> dict[str, Contender]:
 
 def _torch(work: Workload, place: str) -> Contender | None:
     import torch
-    from torch.nn import functional
+
+    from refnet.benchmark import pytorch
 
     if place == "gpu" and not torch.cuda.is_available():
         return None
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")  # no TF32
+    torch.backends.cudnn.allow_tf32 = False
     device = "cuda" if place == "gpu" else "cpu"
-    layer: Any = work.layer
-    x, *others = (torch.tensor(array, device=device) for array in work.inputs)
-    params = {name: torch.tensor(p, device=device) for name, p in layer.params.items()}
-    leaves = [tensor.requires_grad_() for tensor in (x, *params.values())]
+    inputs = [torch.tensor(array, device=device) for array in work.inputs]
+    params = {name: torch.tensor(p, device=device) for name, p in work.layer.params.items()}
+    leaves = [tensor.requires_grad_() for tensor in (*inputs[: work.moving], *params.values())]
 
-    def linear(child: str, u: Any) -> Any:
-        return functional.linear(u, params[f"{child}weight"], params[f"{child}bias"])
+    def forward() -> Any:
+        return first_of(getattr(pytorch, work.name)(work.layer, params, *inputs))
 
-    def glu(child: str, u: Any) -> Any:
-        return torch.sigmoid(linear(f"{child}gate.", u)) * linear(f"{child}value.", u)
-
-    def grn() -> Any:
-        hidden = linear("fc2.", functional.elu(linear("fc1.", x)))
-        return functional.layer_norm(glu("glu.", hidden) + x, x.shape[-1:], eps=layer.eps)
-
-    reductions: dict[str, Call] = {
-        "sum": lambda: x.sum(1),
-        "mean": lambda: x.mean(1),
-        "asum": lambda: torch.linalg.vector_norm(x, 1, 1),
-        "sumsq": lambda: x.square().sum(1),
-        "min": lambda: x.amin(1),
-        "max": lambda: x.amax(1),
-    }
-    functions: dict[str, Call] = {
-        "softmax": lambda: x.softmax(-1),
-        "log_softmax": lambda: x.log_softmax(-1),
-        "softmax_cross_entropy": lambda: functional.cross_entropy(x, others[0]),
-        "layer_norm": lambda: functional.layer_norm(
-            x, x.shape[-1:], params["weight"], params["bias"]
-        ),
-        "reduction": lambda: reductions[layer.op](),
-        "relu": x.relu,
-        "elu": lambda: functional.elu(x),
-        "sigmoid": x.sigmoid,
-        "tanh": x.tanh,
-        "dropout": lambda: functional.dropout(x, layer.p),
-        "linear": lambda: linear("", x),
-        "glu": lambda: glu("", x),
-        "grn": grn,
-    }
-    forward = functions[work.name]
-    y, dy = forward(), torch.tensor(work.dy, device=device)
+    y, dy = forward(), torch.tensor(first_of(work.dy), device=device)
 
     def backward() -> Any:
-        dx, *grads = torch.autograd.grad(y, leaves, dy, retain_graph=True)
-        return dx.contiguous(), *grads  # the gradient of a sum is otherwise only a view
+        first, *others = torch.autograd.grad(y, leaves, dy, retain_graph=True)
+        return first.contiguous(), *others  # the gradient of a sum is otherwise only a view
 
     return Contender(forward, backward, lambda tensor: tensor.detach().cpu().numpy())
 
@@ -103,10 +71,13 @@ _ONNX_OPERATORS = {
     "log_softmax": "LogSoftmax",
     "softmax_cross_entropy": "SoftmaxCrossEntropyLoss",
     "layer_norm": "LayerNormalization",
+    "rms_norm": "RMSNormalization",
     "relu": "Relu",
     "elu": "Elu",
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
+    "silu": "Swish",
+    "gelu": "Gelu",
     "linear": "Gemm",
     "sum": "ReduceSum",
     "mean": "ReduceMean",
@@ -126,6 +97,8 @@ def _onnx(work: Workload) -> Contender | None:
         return None
     arrays = [*work.inputs, *work.layer.params.values()]
     attributes: dict[str, Any] = {"transB": 1} if operator == "Gemm" else {}
+    if work.name == "rms_norm":
+        attributes = {"epsilon": vars(work.layer)["eps"]}
     if work.name == "reduction":
         arrays, attributes = [*arrays, np.array([1])], {"keepdims": 0}
     feeds = {f"input{position}": array for position, array in enumerate(arrays)}

@@ -2,7 +2,7 @@
 
 from refnet.cpu.runtime import Array
 
-__all__ = ["add", "add_broadcast", "multiply"]
+__all__ = ["add", "add_broadcast", "multiply", "scale"]
 
 
 def add(a: Array, b: Array) -> Array:
@@ -13,6 +13,11 @@ def add(a: Array, b: Array) -> Array:
 def multiply(a: Array, b: Array) -> Array:
     """a * b, for arrays of one shape."""
     return a * b
+
+
+def scale(x: Array, factor: float) -> Array:
+    """x * factor."""
+    return x * factor
 
 
 def add_broadcast(x: Array, shared: Array) -> Array:

@@ -15,6 +15,7 @@ def matmul(
     """c = a @ b + bias, with either operand read transposed where it lies.
 
     After transposing, a: (m, depth) and b: (depth, n). bias: (n,). c: (m, n).
+    For a batch of products, a, b and c all have one more axis in front.
     """
-    c = (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+    c = (a.swapaxes(-1, -2) if transpose_a else a) @ (b.swapaxes(-1, -2) if transpose_b else b)
     return c if bias is None else c + bias

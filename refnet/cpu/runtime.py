@@ -1,4 +1,6 @@
-"""What is not maths: sums, maxima and counts along a row, which is axis 1 of every folded array."""
+"""What NumPy lacks: sums, maxima and counts along a row, which is axis 1, and erfc."""
+
+import math
 
 import numpy as np
 
@@ -25,3 +27,9 @@ def row_max(x: Array) -> Array:
 def row_count(mask: Array, dtype: np.dtype) -> Array:
     """How many are true along axis 1, kept with size 1, as floats."""
     return np.count_nonzero(mask, axis=1, keepdims=True).astype(dtype)
+
+
+def erfc(x: Array) -> Array:
+    """1 - erf(x), with all its digits in the tail. NumPy has none, so this is Python's."""
+    values = map(math.erfc, x.astype(np.float64).reshape(-1).data)
+    return np.fromiter(values, x.dtype, x.size).reshape(x.shape)

@@ -5,11 +5,11 @@ from functools import cache
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
 from refnet.cuda.runtime.dialect import Buffer, Real, cuda
 from refnet.cuda.runtime.launch import Kernel
-from refnet.cuda.runtime.layout import STREAMING_THREADS, Layout, plan_rows
-from refnet.cuda.runtime.rows import find_row, load_row, other_row, store_row
+from refnet.cuda.runtime.layout import STREAMING_THREADS, Layout, plan_streaming
+from refnet.cuda.runtime.rows import find_row, load_row, row_at, store_row
 from refnet.cuda.runtime.shares import launch_shares, load_share, store_share
 
-__all__ = ["add", "add_broadcast", "multiply"]
+__all__ = ["add", "add_broadcast", "multiply", "scale"]
 
 
 def add(a: DeviceArray, b: DeviceArray) -> DeviceArray:
@@ -56,6 +56,26 @@ def _multiply(real: Real, per_thread: int) -> Kernel:
     return kernel
 
 
+def scale(x: DeviceArray, factor: float) -> DeviceArray:
+    """x * factor."""
+    y = empty_like(x)
+    launch_shares(_scale, x, factor, y)
+    return y
+
+
+@cache
+def _scale(real: Real, per_thread: int) -> Kernel:
+    @cuda.jit
+    def kernel(x: Buffer, factor: Real, y: Buffer) -> None:
+        my_x = cuda.local.array(per_thread, real)
+        load_share(my_x, x)
+        for k in range(per_thread):
+            my_x[k] *= factor
+        store_share(y, my_x)
+
+    return kernel
+
+
 def add_broadcast(x: DeviceArray, shared: DeviceArray) -> DeviceArray:
     """x + shared, the same for all n. The gradient of `shared` is the sum over n.
 
@@ -63,7 +83,7 @@ def add_broadcast(x: DeviceArray, shared: DeviceArray) -> DeviceArray:
     """
     outer, n, inner = x.shape
     y = empty_like(x)
-    plan = plan_rows((outer * n, inner), x.dtype, registers=8, max_threads=STREAMING_THREADS)
+    plan = plan_streaming((outer * n, inner), x.dtype)
     plan.launch(_add_broadcast, x, shared, n, y, splits=plan.useful_splits)
     return y
 
@@ -73,7 +93,7 @@ def _add_broadcast(real: Real, per_thread: int, pack: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
     def kernel(layout: Layout, x: Buffer, shared: Buffer, n: int, y: Buffer) -> None:
         row = find_row(layout, pack)
-        shared_row = other_row(row, row.number // n, layout.rows // n)
+        shared_row = row_at(row, row.number // n)
         my_x = cuda.local.array(per_thread, real)
         my_shared = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):

@@ -26,7 +26,7 @@ from refnet.cuda.runtime.rows import (
     store_row,
     write_scalar,
 )
-from refnet.cuda.runtime.teams import own_sum, row_sum, team_sum
+from refnet.cuda.runtime.teams import own_dot, own_sum, row_sum, team_sum
 
 __all__ = ["layer_norm_backward", "layer_norm_forward"]
 
@@ -189,7 +189,7 @@ def layer_norm_backward(
     inputs = (dy, x, weight if affine else x, affine, statistics)
 
     # A row that is too long to hold needs a pass of its own for the two means.
-    plan = _plan_backward(rows, x)
+    plan = plan_backward(rows, x)
     unused = statistics[:2]  # stands in for a pair of arrays that the kernel will not touch
     means = partials = unused
     if plan.streamed:
@@ -197,12 +197,12 @@ def layer_norm_backward(
         plan.launch(_backward_means, *inputs, means)
 
     # Each team goes down a strip of rows, and sums that strip's part of dweight and dbias.
-    strip = max(MIN_STRIP, plan.threads * plan.layout.tiles // BUSY_THREADS) if affine else 1
+    strip = strip_length(plan) if affine else 1
     strips = ceil_div(rows, strip)
     if affine:
         partials = (empty((1, strips, cols), plan.real), empty((1, strips, cols), plan.real))
     args = (*inputs, means, rows, strip, dx, partials)
-    _plan_backward(strips, x).launch(_backward, *args, splits=plan.layout.tiles)
+    plan_backward(strips, x).launch(_backward, *args, splits=plan.layout.tiles)
     if not affine:
         return dx, None, None
 
@@ -210,8 +210,12 @@ def layer_norm_backward(
     return dx, dweight.reshape(cols), dbias.reshape(cols)
 
 
-def _plan_backward(rows: int, x: DeviceArray) -> RowPlan:
+def plan_backward(rows: int, x: DeviceArray) -> RowPlan:
     return plan_rows((rows, x.shape[1]), x.dtype, registers=16, max_threads=BACKWARD_THREADS)
+
+
+def strip_length(plan: RowPlan) -> int:
+    return max(MIN_STRIP, plan.threads * plan.layout.tiles // BUSY_THREADS)
 
 
 @cache
@@ -251,7 +255,7 @@ def _backward(real: Real, per_thread: int, pack: int) -> Kernel:
 
             if row.tiles == 1:
                 via_mean = row_sum(dnormal, row) / real(row.n)
-                via_variance = team_sum(_own_dot(dnormal, normal), row) / real(row.n)
+                via_variance = team_sum(own_dot(dnormal, normal), row) / real(row.n)
             else:
                 via_mean = read_scalar(means[0], row, real(0))
                 via_variance = read_scalar(means[1], row, real(0))
@@ -291,7 +295,7 @@ def _backward_means(real: Real, per_thread: int, pack: int) -> Kernel:
             for k in range(per_thread):
                 dnormal[k] *= my_weight[k]
             my_sum += own_sum(dnormal)
-            my_dot += _own_dot(dnormal, normal)
+            my_dot += own_dot(dnormal, normal)
         write_scalar(means[0], row, team_sum(my_sum, row) / real(row.n))
         write_scalar(means[1], row, team_sum(my_dot, row) / real(row.n))
 
@@ -310,11 +314,3 @@ def _load_normal(normal: Registers, x: Buffer, statistics: Statistics, row: Row,
         if owns(normal, row, tile, k):
             normal[k] = ((normal[k] - mean) - residue) * rstd
     return rstd
-
-
-@device_function
-def _own_dot(a: Registers, b: Registers) -> Real:
-    dot = a[0] * b[0]
-    for k in range(1, len(a)):
-        dot += a[k] * b[k]
-    return dot

@@ -8,6 +8,7 @@ from shared memory feed 64 multiply-adds.
 A *line* is a row of a or a column of b. Seen as lines, the two operands are handled alike.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -52,15 +53,18 @@ def matmul(
     """c = a @ b + bias, with either operand read transposed where it lies.
 
     After transposing, a: (m, depth) and b: (depth, n). bias: (n,). c: (m, n).
+    For a batch of products, a, b and c all have one more axis in front.
     """
-    m, depth = a.shape[::-1] if transpose_a else a.shape
-    n = b.shape[0] if transpose_b else b.shape[1]
+    m, depth = (a.shape[-1], a.shape[-2]) if transpose_a else a.shape[-2:]
+    n = b.shape[-2] if transpose_b else b.shape[-1]
+    batch = math.prod(a.shape[:-2])
     real = compute_type(a.dtype).type
 
     # In float64 the large square would not fit in the registers.
-    large = real is not float64 and min(m, n) > 64 and _count_tiles(m, n, LARGE[0]) >= BUSY_BLOCKS
+    fills_the_gpu = batch * _count_tiles(m, n, LARGE[0]) >= BUSY_BLOCKS
+    large = real is not float64 and min(m, n) > 64 and fills_the_gpu
     tile, square = LARGE if large else SMALL
-    tiles = _count_tiles(m, n, tile)
+    tiles = batch * _count_tiles(m, n, tile)
 
     # A weight's gradient, aᵀ @ b, is a small matrix summed over a long batch. Several blocks then
     # take a stretch of the sum each.
@@ -71,18 +75,18 @@ def matmul(
 
     # Two large blocks on a multiprocessor leave 128 registers a thread: too few to convert float16.
     resident = 2 if a.dtype == real else 1
-    c = empty((1, splits, m * n), real if splits > 1 else a.dtype)
+    c = empty((1, splits, batch * m * n), real if splits > 1 else a.dtype)
     launch(
         _kernel(real, tile, square, resident),
         (tiles, splits),
         (tile // square) ** 2,
-        *(a, Operand(m, a.shape[1], int(not transpose_a))),
-        *(b, Operand(n, b.shape[1], int(transpose_b))),
+        *(a, Operand(m, a.shape[-1], int(not transpose_a))),
+        *(b, Operand(n, b.shape[-1], int(transpose_b))),
         *((a, False) if bias is None else (bias, True)),
-        *(depth, stretch, c),
+        *(batch, depth, stretch, c),
         real=real,
     )
-    return (sum_rows(c, a.dtype) if splits > 1 else c).reshape(m, n)
+    return (sum_rows(c, a.dtype) if splits > 1 else c).reshape(*a.shape[:-2], m, n)
 
 
 def _count_tiles(m: int, n: int, tile: int) -> int:
@@ -117,13 +121,14 @@ def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
         b_shape: Operand,
         bias: Buffer,
         biased: bool,
+        batch: int,
         depth: int,
         stretch: int,
         c: Buffer,
     ) -> None:
         m, n = a_shape.lines, b_shape.lines
-        tiles_across = (n + tile - 1) // tile
-        top, left = cuda.blockIdx.x // tiles_across * tile, cuda.blockIdx.x % tiles_across * tile
+        product, top, left = _my_tile(m, n, tile)
+        a_start, b_start = product * m * depth, product * n * depth
         my_top, my_left = cuda.threadIdx.x // side * PACK, cuda.threadIdx.x % side * PACK
         k = cuda.blockIdx.y * stretch
         stop = min(k + stretch, depth)
@@ -140,15 +145,15 @@ def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
         # Two slabs take turns: while one is multiplied, the next is on its way from global
         # memory, and one barrier a step is enough.
         slab = 0
-        _fetch(next_a, a, a_shape, tile, top, k, stop)
-        _fetch(next_b, b, b_shape, tile, left, k, stop)
+        _fetch(next_a, a, a_start, a_shape, tile, top, k, stop)
+        _fetch(next_b, b, b_start, b_shape, tile, left, k, stop)
         while k < stop:
             _stash(a_slabs, slab, next_a, a_shape, tile, width)
             _stash(b_slabs, slab, next_b, b_shape, tile, width)
             cuda.syncthreads()
             k += SLAB
-            _fetch(next_a, a, a_shape, tile, top, k, stop)
-            _fetch(next_b, b, b_shape, tile, left, k, stop)
+            _fetch(next_a, a, a_start, a_shape, tile, top, k, stop)
+            _fetch(next_b, b, b_start, b_shape, tile, left, k, stop)
             # The compiler will not unroll a loop this long, so the slab's steps are written out.
             a_at, b_at = slab + my_top, slab + my_left
             accumulate(sums, a_slabs, a_at + 0 * width, b_slabs, b_at + 0 * width)
@@ -170,10 +175,18 @@ def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
                 row = top + my_top + i // PACK * PACK * side + i % PACK
                 for lane in range(PACK):
                     my_c[lane] = sums[i * square + j + lane] + my_bias[lane]
-                offset = (cuda.blockIdx.y * m + row) * n + col
+                offset = ((cuda.blockIdx.y * batch + product) * m + row) * n + col
                 _store_up_to(c, offset, my_c, n - col if row < m else 0, n % PACK == 0)
 
     return kernel
+
+
+@device_function
+def _my_tile(m: int, n: int, tile: int) -> tuple[int, int, int]:
+    """Which product of the batch this block works on, and the first row and column of its tile."""
+    down, across = (m + tile - 1) // tile, (n + tile - 1) // tile
+    band = cuda.blockIdx.x // across
+    return band // down, band % down * tile, cuda.blockIdx.x % across * tile
 
 
 @device_function
@@ -187,7 +200,14 @@ def _my_pack(shape: Operand, tile: int) -> tuple[int, int]:
 
 @device_function
 def _fetch(
-    values: Registers, matrix: Buffer, shape: Operand, tile: int, first_line: int, k: int, stop: int
+    values: Registers,
+    matrix: Buffer,
+    start: int,
+    shape: Operand,
+    tile: int,
+    first_line: int,
+    k: int,
+    stop: int,
 ) -> None:
     line, step = _my_pack(shape, tile)
     line, k = first_line + line, k + step
@@ -195,7 +215,7 @@ def _fetch(
         offset, available = line * shape.pitch + k, stop - k if line < shape.lines else 0
     else:
         offset, available = k * shape.pitch + line, shape.lines - line if k < stop else 0
-    _load_up_to(values, matrix, offset, available, shape.pitch % PACK == 0)
+    _load_up_to(values, matrix, start + offset, available, shape.pitch % PACK == 0)
 
 
 @device_function

@@ -28,9 +28,9 @@ def reduction_forward(x: DeviceArray, op: str, coeff: float) -> DeviceArray:
     return _reduce(x, "sum" if op == "mean" else op, x.dtype, coeff, divisor)
 
 
-def sum_rows(x: DeviceArray, dtype: np.dtype | None = None) -> DeviceArray:
-    """The plain sum, stored as `dtype`: the second stage of other layers' long sums."""
-    return _reduce(x, "sum", x.dtype if dtype is None else dtype)
+def sum_rows(x: DeviceArray, dtype: np.dtype | None = None, divisor: int = 1) -> DeviceArray:
+    """The sum over `divisor`, stored as `dtype`: the second stage of other layers' long sums."""
+    return _reduce(x, "sum", x.dtype if dtype is None else dtype, divisor=divisor)
 
 
 def _reduce(

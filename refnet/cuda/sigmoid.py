@@ -3,7 +3,7 @@
 from functools import cache
 
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.dialect import Buffer, Real, cuda, math
+from refnet.cuda.runtime.dialect import Buffer, Real, cuda, device_function, math
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.shares import launch_shares, load_share, store_share
 
@@ -27,11 +27,17 @@ def _forward(real: Real, per_thread: int) -> Kernel:
         my_x = cuda.local.array(per_thread, real)
         load_share(my_x, x)
         for k in range(per_thread):
-            decay = math.exp(-math.fabs(my_x[k]))
-            my_x[k] = (real(1) if my_x[k] >= real(0) else decay) / (real(1) + decay)
+            my_x[k] = sigmoid(my_x[k])
         store_share(y, my_x)
 
     return kernel
+
+
+@device_function
+def sigmoid(x: Real) -> Real:
+    real = type(x)
+    decay = math.exp(-math.fabs(x))
+    return (real(1) if x >= real(0) else decay) / (real(1) + decay)
 
 
 def sigmoid_backward(dy: DeviceArray, x: DeviceArray) -> DeviceArray:
@@ -53,9 +59,14 @@ def _backward(real: Real, per_thread: int) -> Kernel:
         load_share(my_dy, dy)
         load_share(my_x, x)
         for k in range(per_thread):
-            decay = math.exp(-math.fabs(my_x[k]))
-            slope = decay / ((real(1) + decay) * (real(1) + decay))
-            my_dy[k] *= slope
+            my_dy[k] *= sigmoid_slope(my_x[k])
         store_share(dx, my_dy)
 
     return kernel
+
+
+@device_function
+def sigmoid_slope(x: Real) -> Real:
+    real = type(x)
+    decay = math.exp(-math.fabs(x))
+    return decay / ((real(1) + decay) * (real(1) + decay))

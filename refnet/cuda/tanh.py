@@ -3,7 +3,7 @@
 from functools import cache
 
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.dialect import Buffer, Real, cuda, math
+from refnet.cuda.runtime.dialect import Buffer, Real, cuda, device_function, math
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.shares import launch_shares, load_share, store_share
 
@@ -52,9 +52,14 @@ def _backward(real: Real, per_thread: int) -> Kernel:
         load_share(my_dy, dy)
         load_share(my_x, x)
         for k in range(per_thread):
-            decay = math.exp(real(-2) * math.fabs(my_x[k]))
-            slope = real(4) * decay / ((real(1) + decay) * (real(1) + decay))
-            my_dy[k] *= slope
+            my_dy[k] *= tanh_slope(my_x[k])
         store_share(dx, my_dy)
 
     return kernel
+
+
+@device_function
+def tanh_slope(x: Real) -> Real:
+    real = type(x)
+    decay = math.exp(real(-2) * math.fabs(x))
+    return real(4) * decay / ((real(1) + decay) * (real(1) + decay))

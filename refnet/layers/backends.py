@@ -32,6 +32,9 @@ class Backend:
         """A NumPy array, or one of this back end's, as one of this back end's with `dtype`."""
         raise NotImplementedError
 
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        return self.asarray(np.zeros(shape, dtype), dtype)
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return self._of_twins("add", a, b)
 
@@ -114,6 +117,11 @@ class CudaBackend(Backend):
         from refnet.cuda.runtime.convert import cast
 
         return cast(array, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        from refnet.cuda.runtime.convert import zeros
+
+        return zeros(shape, dtype)
 
     def to_labels(self, target: Tensor, classes: int, ignore_label: int | None) -> Tensor | None:
         from refnet.cuda.runtime.convert import to_labels

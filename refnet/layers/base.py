@@ -192,12 +192,15 @@ class Layer:
             raise TypeError(complaint(self, name, f"has dtype {found}", expected))
         return self.backend.asarray(array, wanted or found or np.float64)
 
-    def take_gradient(self, dy: Any, shape: Shape, dtype: np.dtype) -> Tensor:
+    def take_optional(self, value: Any, name: str) -> Tensor | None:
+        return None if value is None else self.take_input(value, name)
+
+    def take_gradient(self, dy: Any, shape: Shape, dtype: np.dtype, name: str = "dy") -> Tensor:
         """The gradient of an output with this shape and dtype, as this back end's array."""
-        array = as_numbers(self, "dy", dy, self.backend)
+        array = as_numbers(self, name, dy, self.backend)
         if array.shape != shape:
             came = f"has shape {array.shape}"
-            raise ValueError(complaint(self, "dy", came, f"the output's, {shape}"))
+            raise ValueError(complaint(self, name, came, f"the output's, {shape}"))
         return self.backend.asarray(array, dtype)
 
     def _check_cache(self, cache: Any, kind: type) -> None:

@@ -74,6 +74,36 @@ def shape(owner: object, name: str, value: Any) -> Shape:
     return tuple(integer(owner, f"a size of {name}", size, least=0) for size in value)
 
 
+def shapes_of(*arrays: Any) -> list[Any]:
+    return [None if array is None else array.shape for array in arrays]
+
+
+def pattern(*sizes: int | str) -> str:
+    """A shape for a message, in which a name stands for any size: (2, time, 8)."""
+    return f"({', '.join(map(str, sizes))})"
+
+
+def normalized_shape(owner: object, value: Any) -> Shape:
+    given = value if isinstance(value, Iterable) else (value,)
+    sizes = tuple(integer(owner, "normalized_shape", size, least=1) for size in given)
+    if not sizes:
+        raise ValueError(complaint(owner, "normalized_shape", "is ()", "at least one axis"))
+    return sizes
+
+
+def ending_in(owner: object, x: Any, normalized: Shape) -> Shape:
+    x = shape(owner, "x", x)
+    if x[-len(normalized) :] != normalized:
+        expected = f"one that ends in the normalized_shape, {normalized}"
+        raise ValueError(complaint(owner, "x", f"has shape {x}", expected))
+    return x
+
+
+def exact_shape(owner: object, name: str, value: Any, expected: Shape) -> None:
+    if (found := shape(owner, name, value)) != expected:
+        raise ValueError(complaint(owner, name, f"has shape {found}", str(expected)))
+
+
 def axis_of(owner: object, name: str, axis: int, shape: Shape) -> int:
     """The axis counted from the front. A scalar is taken for a vector of one element."""
     rank = max(len(shape), 1)

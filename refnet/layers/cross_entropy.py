@@ -9,7 +9,7 @@ from refnet.layers import checks
 from refnet.layers.backends import CPU, Tensor
 from refnet.layers.base import Backward, Layer
 from refnet.layers.checks import Shape, complaint
-from refnet.layers.intake import as_numbers
+from refnet.layers.intake import as_labels, as_numbers
 from refnet.layers.registry import register
 
 NORMALIZATIONS = ("valid", "full", "batch_size", "none")
@@ -74,7 +74,8 @@ class SoftmaxCrossEntropy(Layer):
         if target.shape == logits.shape:
             target = self.backend.asarray(target, logits.dtype).reshape(outer, n, inner)
         else:
-            target = self._labels(target, n).reshape(outer, 1, inner)
+            target = as_labels(self, "target", target, self.backend, n, self.ignore_label)
+            target = target.reshape(outer, 1, inner)
             if self.ignore_label is not None or self.class_weight is not None:
                 divisor = None  # for the back end to count
         divisors = {"valid": divisor, "full": outer * inner, "batch_size": outer, "none": 1}
@@ -121,25 +122,6 @@ class SoftmaxCrossEntropy(Layer):
             came = f"has {len(self.class_weight)} entries"
             raise ValueError(complaint(self, "class_weight", came, f"{n}, one for each class"))
         return (outer, n, inner), positions
-
-    def _labels(self, target: Tensor, classes: int) -> Tensor:
-        if not isinstance(target, np.ndarray):
-            labels = self.backend.to_labels(target, classes, self.ignore_label)
-            if labels is not None:
-                return labels
-        # Labels on the device come back only to have their fault put into words.
-        target = np.asarray(target)
-        values = target.astype(np.float64)
-        ignored = values == (np.nan if self.ignore_label is None else self.ignore_label)
-        faulty = ~ignored & ~((values >= 0) & (values < classes) & (values == np.floor(values)))
-        if faulty.any():
-            position = np.unravel_index(np.argmax(faulty), faulty.shape)
-            name = f"target[{', '.join(map(str, position))}]" if position else "target"
-            expected = f"a whole number from 0 to {classes - 1}"
-            if self.ignore_label is not None:
-                expected += f", or the ignore_label {self.ignore_label}"
-            raise ValueError(complaint(self, name, f"is {target[position]}", expected))
-        return self.backend.asarray(np.where(ignored, -1, values), np.int64)
 
     def output_shape(self, logits: Shape, target: Shape | None = None) -> Shape:
         logits = checks.shape(self, "logits", logits)

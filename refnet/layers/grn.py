@@ -90,9 +90,9 @@ class GatedResidualNetwork(Layer):
         self, x: Any, context: Any = None, *, train: bool = False, seed: int | None = None
     ) -> tuple[Tensor, GRNCache]:
         x, seed = self.take_input(x), checked_seed(self, seed)
-        c = None if context is None else self.take_input(context, "context")
+        c = self.take_optional(context, "context")
         input_shape = x.shape
-        leading = self.output_shape(x.shape, None if c is None else c.shape)[:-1]
+        leading = self.output_shape(*checks.shapes_of(x, c))[:-1]
         x = x.reshape(*leading, self.input_dim)
 
         residual, skip = self.skip.forward(x) if self.skip else (x, None)

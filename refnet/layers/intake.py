@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from refnet._dtypes import STORAGE_TYPES
 from refnet.cuda import DeviceArray
@@ -35,6 +36,42 @@ def _on_host(owner: object, name: str, value: Any) -> np.ndarray:
         came = f"cannot be read as an array ({error})"
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(complaint(owner, name, came, "a regular array of numbers")) from error
+
+
+def as_labels(
+    owner: object,
+    name: str,
+    array: Tensor,
+    backend: Backend,
+    classes: int,
+    ignore_label: int | None = None,
+) -> Tensor:
+    """Whole numbers below `classes` as the back end's int64, with -1 for the ignore_label."""
+    if isinstance(array, DeviceArray):
+        labels = backend.to_labels(array, classes, ignore_label)
+        if labels is not None:
+            return labels
+    # Labels on the device come back only to have their fault put into words.
+    return backend.asarray(check_labels(owner, name, array, classes, ignore_label), np.int64)
+
+
+def check_labels(
+    owner: object, name: str, array: Tensor, classes: ArrayLike, ignore_label: int | None = None
+) -> np.ndarray:
+    """The same on the host, where `classes` may differ along the last axis."""
+    array = np.asarray(array)
+    values = array.astype(np.float64)
+    classes = np.broadcast_to(classes, array.shape)
+    ignored = values == (np.nan if ignore_label is None else ignore_label)
+    faulty = ~ignored & ~((values >= 0) & (values < classes) & (values == np.floor(values)))
+    if faulty.any():
+        position = np.unravel_index(np.argmax(faulty), faulty.shape)
+        name += f"[{', '.join(map(str, position))}]" if position else ""
+        expected = f"a whole number from 0 to {classes[position] - 1}"
+        if ignore_label is not None:
+            expected += f", or the ignore_label {ignore_label}"
+        raise ValueError(complaint(owner, name, f"is {array[position]}", expected))
+    return np.where(ignored, -1, values).astype(np.int64)
 
 
 def own_float_type(value: Any, array: np.ndarray | DeviceArray) -> np.dtype | None:

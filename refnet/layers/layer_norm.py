@@ -7,7 +7,7 @@ import numpy as np
 from refnet.layers import checks
 from refnet.layers.backends import Tensor
 from refnet.layers.base import Backward, Layer
-from refnet.layers.checks import Shape, complaint
+from refnet.layers.checks import Shape
 from refnet.layers.registry import register
 
 
@@ -26,11 +26,7 @@ class LayerNorm(Layer):
     def __init__(
         self, normalized_shape: int | Iterable[int], eps: float = 1e-5, affine: bool = True
     ) -> None:
-        sizes = normalized_shape if isinstance(normalized_shape, Iterable) else (normalized_shape,)
-        shape = tuple(checks.integer(self, "normalized_shape", size, least=1) for size in sizes)
-        if not shape:
-            raise ValueError(complaint(self, "normalized_shape", "is ()", "at least one axis"))
-        self.normalized_shape = shape
+        self.normalized_shape = shape = checks.normalized_shape(self, normalized_shape)
         self.eps = checks.not_negative(self, "eps", eps)
         self.affine = checks.flag(self, "affine", affine)
         if affine:
@@ -64,11 +60,7 @@ class LayerNorm(Layer):
         return array.reshape(-1, math.prod(self.normalized_shape))
 
     def output_shape(self, x: Shape) -> Shape:
-        x = checks.shape(self, "x", x)
-        if x[-len(self.normalized_shape) :] != self.normalized_shape:
-            expected = f"one that ends in the normalized_shape, {self.normalized_shape}"
-            raise ValueError(complaint(self, "x", f"has shape {x}", expected))
-        return x
+        return checks.ending_in(self, x, self.normalized_shape)
 
     def flops(self, x: Shape) -> int:
         return (7 if self.affine else 5) * math.prod(self.output_shape(x))

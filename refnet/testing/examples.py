@@ -82,10 +82,25 @@ def _examples(rows: int, cols: int) -> Iterator[Example]:
     )
     yield example("layer_norm", "affine", matrix, normalized_shape=cols)
     yield example("layer_norm", "two axes", cube, normalized_shape=(rows, 5), affine=False)
-    for name in ("relu", "sigmoid", "tanh"):
+    yield example("rms_norm", "", matrix, normalized_shape=cols)
+    for name in ("relu", "sigmoid", "tanh", "silu"):
         yield example(name, "", cube)
+    for approximate in ("none", "tanh"):
+        yield example("gelu", approximate, cube, approximate=approximate)
     yield example("elu", "", cube, alpha=0.7)
     yield example("dropout", "", cube, p=0.3)
+    yield example("embedding", "repeats", Labels((rows, 3), 4), num_embeddings=5, embedding_dim=6)
+    yield example("quantile_loss", "", (2, rows, 3), (2, rows))
+
+    steps = min(rows, 4)
+    lstm = partial(example, "lstm", input_size=5, hidden_size=3)
+    yield lstm("from zero", (rows, 1, 5))
+    yield lstm("from a state", (2, steps, 5), (2, 3), (2, 3))
+    yield example("attention", "", (rows, 4), (rows + 2, 4), (rows + 2, 3), scale=0.3)
+    yield example(
+        "attention", "causal", cube, (2, rows + 2, 5), (2, rows + 2, 6), causal=True, query_offset=2
+    )
+
     yield example("glu", "", cube, features=5)
     yield example("grn", "plain", cube, input_dim=5, hidden_dim=7, output_dim=5, activation="relu")
     yield example(

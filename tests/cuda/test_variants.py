@@ -13,40 +13,52 @@ import numpy as np
 import pytest
 
 import refnet
+from refnet.benchmark.workloads import MATRICES, SUITE, workload
 from refnet.cuda.matmul import matmul
 from refnet.cuda.runtime import convert
 from refnet.cuda.runtime.arrays import empty
 from refnet.cuda.runtime.drivers import driver
 from refnet.emulator import toolchain
 from refnet.emulator.cache import cached_ptx
-from refnet.layers.backends import CUDA, functions_of
+from refnet.layers.backends import CUDA
 from refnet.layers.reduction import OPS
+from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
 MODULES = sorted(
-    {f.__module__.rpartition(".")[2] for f in functions_of("cuda").values()} - {"linear"}
+    path.stem
+    for path in (ROOT / "refnet" / "cuda").rglob("*.py")
+    if re.search(r"^ *@cuda.jit", path.read_text("utf-8"), re.M)
 )
 
 
 def launch_everything(dtype):
-    def both_passes(layer, *shapes, labels=()):
+    """A new layer is reached through its examples, and through the benchmark's suite."""
+
+    def both_passes(layer, *inputs):
         layer = layer.astype(dtype).on("cuda")
-        y, cache = layer.forward(*(empty(shape, dtype) for shape in shapes), *labels, train=True)
+        inputs = [empty(x, dtype) if isinstance(x, tuple) else x for x in inputs]
+        y, cache = layer.forward(*inputs, train=True)
         return layer, layer.backward(y, cache)[1]
+
+    for example in examples():
+        layer, inputs = example.build(dtype)
+        both_passes(layer, *inputs)
 
     # Narrow, wide and streamed rows, each in packs and not.
     for n in (64, 63, 4096, 4095, 2**17, 2**17 - 1):
-        shape = (4, n)
-        for layer in (refnet.Softmax(), refnet.LogSoftmax(), refnet.LayerNorm(n)):
-            both_passes(layer, shape)
-        both_passes(refnet.SoftmaxCrossEntropy(), shape, shape)
-        both_passes(refnet.SoftmaxCrossEntropy(), shape, labels=[[0] * 4])
+        for name, options in SUITE.values():
+            if name not in MATRICES or n <= 64:
+                work = workload(name, (4, n), dtype, options)
+                both_passes(work.layer, *work.inputs)
+        both_passes(refnet.SoftmaxCrossEntropy(), (4, n), (4, n))
+        both_passes(refnet.Attention(causal=True), (2, 4), (n, 4), (n, 4))
         for op in OPS:
-            both_passes(refnet.Reduction(op, axis=1), shape)
             both_passes(refnet.Reduction(op), (n, 4096))
-        CUDA.add_broadcast(empty((2, 3, n), dtype), empty((2, 1, n), dtype))
-    for name in ("relu", "elu", "sigmoid", "tanh", "dropout"):
-        both_passes(refnet.create(name), (9,))
+        x, shared, weights = (empty(s, dtype) for s in [(2, 3, n), (2, 1, n), (2, 1, 3)])
+        CUDA.add_broadcast(x, shared)
+        CUDA.concatenate(x, shared)
+        CUDA.weighted_sum_backward(CUDA.weighted_sum_forward(x, weights), x, weights)
     layer, grads = both_passes(refnet.GLU(8), (4096, 8))
     refnet.SGD(layer, 0.1).step(grads)
     refnet.Adam(layer).step(grads)
@@ -76,14 +88,10 @@ def variants(dtype):
 
 
 def test_no_module_with_kernels_is_left_out():
-    sources = (ROOT / "refnet" / "cuda").rglob("*.py")
-    with_kernels = {
-        path.stem for path in sources if re.search(r"^ *@cuda.jit", path.read_text("utf-8"), re.M)
-    }
-    assert set(variants("float32")) == {*MODULES, "convert"} == with_kernels
+    assert sorted(variants("float32")) == MODULES
 
 
-@pytest.mark.parametrize("module", [*MODULES, "convert"])
+@pytest.mark.parametrize("module", MODULES)
 def test_variants(module, dtype):
     chosen = list(variants(dtype.name)[module])
     if not os.environ.get("REFNET_ALL_VARIANTS"):

@@ -310,7 +310,9 @@ def test_a_cache_from_the_other_back_end(device):
 
 
 def test_an_unknown_name_lists_the_known():
-    with pytest.raises(ValueError, match=r"name is 'conv'; expected one of dropout, elu, glu"):
+    with pytest.raises(
+        ValueError, match=r"name is 'conv'; expected one of attention, dropout, elu"
+    ):
         refnet.create("conv")
 
 

@@ -8,7 +8,7 @@ import pytest
 import refnet
 from refnet.testing import check_gradients, check_parity
 from refnet.testing.examples import examples
-from tests.helpers import run
+from tests.helpers import ones_like, parts_of, run, shape_of
 
 
 def each_example(tiny):
@@ -17,7 +17,7 @@ def each_example(tiny):
 
 def flatten(results):
     y, dinputs, grads = results
-    return [y, *(dx for dx in dinputs if dx is not None), *grads.values()]
+    return [*parts_of(y), *(dx for dx in dinputs if dx is not None), *grads.values()]
 
 
 def assert_same_bits(first, second):
@@ -47,13 +47,16 @@ def test_shapes_dtypes_and_names(example, device):
     layer, inputs = example.build("float16")
     layer = layer.on(device)
     y, cache = layer.forward(*inputs, train=True)
-    dinputs, grads = layer.backward(np.ones(y.shape), cache)
+    dinputs, grads = layer.backward(ones_like(y), cache)
 
-    assert isinstance(y, np.ndarray if device == "cpu" else refnet.cuda.DeviceArray)
-    assert (y.shape, y.dtype) == (layer.output_shape(*(x.shape for x in inputs)), "float16")
+    for part in parts_of(y):
+        assert isinstance(part, np.ndarray if device == "cpu" else refnet.cuda.DeviceArray)
+        assert part.dtype == "float16"
+    assert shape_of(y) == layer.output_shape(*shape_of(inputs))
     assert f"{cache._fields[0]}=" in repr(cache)
-    assert len(dinputs) == len(inputs)
-    assert (dinputs[0].shape, dinputs[0].dtype) == (inputs[0].shape, "float16")
+    assert (dinputs[0] is None) == (inputs[0].dtype.kind == "i")
+    for dx, x in zip(dinputs, inputs, strict=True):
+        assert dx is None or (dx.shape, dx.dtype) == (x.shape, "float16")
     assert [(name, g.shape, g.dtype) for name, g in grads.items()] == [
         (name, p.shape, p.dtype) for name, p in layer.params.items()
     ]
@@ -81,9 +84,9 @@ def test_an_empty_batch(example, device):
     layer, inputs = example.build("float32")
     inputs = [x[:0] for x in inputs]
     y, dinputs, grads = run(layer.on(device), *inputs, train=True)
-    assert y.shape == layer.output_shape(*(x.shape for x in inputs))
-    assert dinputs[0].shape == inputs[0].shape
-    assert not y.any()
+    assert shape_of(y) == layer.output_shape(*(x.shape for x in inputs))
+    assert all(dx is None or dx.shape == x.shape for dx, x in zip(dinputs, inputs, strict=True))
+    assert not any(part.any() for part in parts_of(y))
     assert not any(grad.any() for grad in grads.values())
 
 
@@ -94,6 +97,6 @@ def test_nothing_from_one_call_stays_on_the_layer(example):
     expected = run(layer, x, *others, train=True, seed=1)
 
     y, cache = layer.forward(x, *others, train=True, seed=1)
-    layer.forward(x * 3, *others, train=True, seed=2)
-    assert_same_bits((y, *layer.backward(np.ones(y.shape), cache)), expected)
+    layer.forward(x // 3, *others, train=True, seed=2)
+    assert_same_bits((y, *layer.backward(ones_like(y), cache)), expected)
     assert pickle.dumps(layer) == before

@@ -1,93 +1,30 @@
 """Outputs and all gradients against PyTorch's autograd, in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import refnet
 from refnet.testing.examples import examples
-from tests.helpers import assert_close, run
+from tests.helpers import assert_close
+from tests.peers.autograd import assert_agrees
 
 
-def assert_agrees(torch, layer, inputs, function):
-    """`function` takes a dict of parameters and then the inputs, all as tensors."""
-    params = {
-        name: torch.tensor(np.asarray(p), requires_grad=True) for name, p in layer.params.items()
-    }
-    tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in inputs]
-    expected = function(params, *tensors)
-    dy = np.random.default_rng(1).normal(size=expected.shape)
-    expected.backward(torch.tensor(dy))
+def in_pytorch(name, layer):
+    from refnet.benchmark import pytorch
 
-    y, dinputs, grads = run(layer, *inputs, dy=dy)
-    pairs = [(y, expected.detach())]
-    pairs += [(dx, x.grad) for dx, x in zip(dinputs, tensors, strict=True) if dx is not None]
-    pairs += [(grads[name], param.grad) for name, param in params.items()]
-    for got, wanted in pairs:
-        assert_close(got, wanted.numpy(), rtol=1e-11, atol=1e-13 * wanted.abs().max().item())
+    return partial(getattr(pytorch, name), layer)
 
 
-def in_pytorch(torch, name, layer):
-    F = torch.nn.functional
-
-    def linear(p, prefix, x):
-        return F.linear(x, p[f"{prefix}weight"], p.get(f"{prefix}bias"))
-
-    def glu(p, x, prefix=""):
-        return torch.sigmoid(linear(p, f"{prefix}gate.", x)) * linear(p, f"{prefix}value.", x)
-
-    def grn(p, x, context=None):
-        hidden = linear(p, "fc1.", x)
-        if context is not None:
-            hidden = hidden + linear(p, "context.", context)[:, None]
-        hidden = (F.elu if isinstance(layer.activation, refnet.ELU) else F.relu)(hidden)
-        total = glu(p, linear(p, "fc2.", hidden), "glu.") + (
-            linear(p, "skip.", x) if layer.skip else x
-        )
-        return F.layer_norm(
-            total, total.shape[-1:], p.get("norm.weight"), p.get("norm.bias"), 1e-10
-        )
-
-    def reduction(p, x):
-        axes = tuple(range(layer.axis, layer.end_axis % x.ndim + 1))
-        terms = {"asum": x.abs(), "sumsq": x * x}.get(layer.op, x)
-        reduce = {"mean": torch.mean, "min": torch.amin, "max": torch.amax}.get(layer.op, torch.sum)
-        return layer.coeff * reduce(terms, axes)
-
-    def cross_entropy(p, logits, target):
-        return layer.loss_weight * F.cross_entropy(
-            logits,
-            target,
-            None if layer.class_weight is None else torch.tensor(layer.class_weight),
-            ignore_index=-100 if layer.ignore_label is None else layer.ignore_label,
-            reduction="sum" if layer.normalization == "none" else "mean",
-            label_smoothing=layer.label_smoothing,
-        )
-
-    return {
-        "softmax": lambda p, x: F.softmax(x, layer.axis),
-        "log_softmax": lambda p, x: F.log_softmax(x, layer.axis),
-        "softmax_cross_entropy": cross_entropy,
-        "reduction": reduction,
-        "linear": lambda p, x: linear(p, "", x.flatten(layer.axis)),
-        "layer_norm": lambda p, x: F.layer_norm(
-            x, layer.normalized_shape, *p.values(), eps=layer.eps
-        ),
-        "relu": lambda p, x: F.relu(x),
-        "elu": lambda p, x: F.elu(x, layer.alpha),
-        "sigmoid": lambda p, x: torch.sigmoid(x),
-        "tanh": lambda p, x: torch.tanh(x),
-        "dropout": lambda p, x: F.dropout(x, layer.p, training=False),
-        "glu": glu,
-        "grn": grn,
-    }[name]
+# Dropout draws other masks than PyTorch does.
+EXAMPLES = [example for example in examples() if example.name != "dropout"]
 
 
-@pytest.mark.parametrize(
-    "example", examples(), ids=lambda example: f"{example.name}-{example.note}"
-)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: f"{example.name}-{example.note}")
 def test_layer(torch, example, device):
     layer, inputs = example.build("float64")
-    assert_agrees(torch, layer.on(device), inputs, in_pytorch(torch, example.name, layer))
+    assert_agrees(torch, layer.on(device), inputs, in_pytorch(example.name, layer))
 
 
 @pytest.mark.parametrize("normalization", ["valid", "none"])
@@ -107,7 +44,7 @@ def test_cross_entropy_options(
         class_weight=rng.random(classes) if weighted else None,
         label_smoothing=smoothing,
     )
-    function = in_pytorch(torch, "softmax_cross_entropy", layer)
+    function = in_pytorch("softmax_cross_entropy", layer)
     assert_agrees(torch, layer.on(device), (rng.normal(size=shape), target), function)
 
 

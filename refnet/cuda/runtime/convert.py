@@ -10,15 +10,30 @@ from refnet._dtypes import compute_type
 from refnet.cuda.runtime.arrays import DeviceArray, empty, to_device
 from refnet.cuda.runtime.dialect import Buffer, Real, cuda
 from refnet.cuda.runtime.drivers import driver
-from refnet.cuda.runtime.launch import Kernel, ceil_div, launch
-from refnet.cuda.runtime.layout import WARP
-from refnet.cuda.runtime.shares import BLOCK
+from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.shares import launch_each, thread_index
 
 
 def cast(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
     if array.dtype == dtype:
         return array
     return _gather(array, 0, (array.size,), (1,), dtype).reshape(array.shape)
+
+
+def cast_all(dtype: DTypeLike, *arrays: DeviceArray) -> tuple[DeviceArray, ...]:
+    return tuple(cast(array, dtype) for array in arrays)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+    result = empty(shape, dtype)
+    launch_each(_clear, result.size, result)
+    return result
+
+
+@cuda.jit
+def _clear(result: Buffer) -> None:
+    if thread_index() < len(result):
+        result[thread_index()] = 0
 
 
 def from_interface(owner: Any) -> DeviceArray:
@@ -61,7 +76,7 @@ def _gather(
     result = empty(shape, dtype)
     # Numba converts to float16 only from other floats.
     via: Any = compute_type(dtype) if result.dtype.kind == "f" else result.dtype
-    _launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)
+    launch_each(_gather_kernel(via.type), result.size, source, first, shape, strides, result)
     return result
 
 
@@ -71,7 +86,7 @@ def _gather_kernel(via: Real) -> Kernel:
     def kernel(
         source: Buffer, first: int, shape: tuple[int, ...], strides: tuple[int, ...], result: Buffer
     ) -> None:
-        index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        index = thread_index()
         if index < len(result):
             offset, rest = first, index
             for axis in range(len(shape) - 1, 0, -1):
@@ -87,7 +102,7 @@ def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> De
     labels, faulty = empty(target.shape, np.int64), to_device(np.zeros(1, np.int32))
     via = compute_type(target.dtype).type if target.dtype.kind == "f" else np.int64
     ignoring = (ignore_label is not None, ignore_label or 0)
-    _launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)
+    launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)
     return None if float(faulty) else labels
 
 
@@ -97,7 +112,7 @@ def _labels_kernel(via: Real) -> Kernel:
     def kernel(
         target: Buffer, classes: int, ignoring: bool, ignored: int, labels: Buffer, faulty: Buffer
     ) -> None:
-        index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        index = thread_index()
         if index < len(labels):
             value = via(target[index])
             in_range = via(0) <= value <= via(classes)  # NaN and inf must not reach int64()
@@ -110,8 +125,3 @@ def _labels_kernel(via: Real) -> Kernel:
                 faulty[0] = 1
 
     return kernel
-
-
-def _launch_each(kernel: Kernel, size: int, *args: Any) -> None:
-    block = WARP if size <= WARP else BLOCK
-    launch(kernel, (ceil_div(size, block), 1), block, *args, real=np.float64)

@@ -112,5 +112,10 @@ def plan_rows(
     return RowPlan(layout, real.type, per_thread, pack)
 
 
+def plan_streaming(shape: tuple[int, ...], dtype: np.dtype) -> RowPlan:
+    """Plan for a kernel that need not hold its rows. `per_thread` is always MIN_PER_THREAD."""
+    return plan_rows(shape, dtype, registers=MIN_PER_THREAD, max_threads=STREAMING_THREADS)
+
+
 def _next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()

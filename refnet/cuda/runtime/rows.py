@@ -65,6 +65,12 @@ def other_row(row: Row, number: int, rows: int) -> Row:
 
 
 @device_function
+def row_at(row: Row, number: int) -> Row:
+    """The same columns of row `number` of any matrix as wide. A spare team stays spare."""
+    return other_row(row, number, number + 1 if row.exists else 0)
+
+
+@device_function
 def as_vector(row: Row) -> Row:
     """The same columns of a vector that all rows share, such as a weight."""
     return other_row(row, 0, 1 if row.exists else 0)

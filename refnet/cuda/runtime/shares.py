@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numpy import uint64
+from numpy import float64, uint64
 
 from refnet._dtypes import compute_type
 from refnet.cuda.runtime.arrays import DeviceArray
@@ -15,26 +15,37 @@ from refnet.cuda.runtime.dialect import (
     pack_size,
     store_pack,
 )
-from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
+from refnet.cuda.runtime.launch import Kernel, KernelFactory, ceil_div, launch
 from refnet.cuda.runtime.layout import WARP
 
 BLOCK = 256
 
 
-def launch_shares(factory: KernelFactory, x: DeviceArray, *args: Any) -> None:
-    """Run `factory(real, per_thread)` on `(x, *args)`, with a thread for each share of `x`."""
+def launch_shares(factory: KernelFactory, x: DeviceArray, *args: Any, **constants: Any) -> None:
+    """Run `factory(real, per_thread, **constants)` on `(x, *args)`, a thread for each share."""
     if x.size:
         real = compute_type(x.dtype).type
         per_thread = max(4, 16 // x.dtype.itemsize)  # whole packs, and whole draws for dropout
-        threads = ceil_div(x.size, per_thread)
+        kernel = factory(real, per_thread, **constants)
+        launch_each(kernel, ceil_div(x.size, per_thread), x, *args, real=real)
+
+
+def launch_each(kernel: Kernel, threads: int, *args: Any, real: type = float64) -> None:
+    """Run `kernel` on this many threads, and on the spare ones that fill the last block."""
+    if threads:
         block = min(BLOCK, WARP * ceil_div(threads, WARP))
-        launch(factory(real, per_thread), (ceil_div(threads, block), 1), block, x, *args, real=real)
+        launch(kernel, (ceil_div(threads, block), 1), block, *args, real=real)
+
+
+@device_function
+def thread_index() -> int:
+    return cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
 
 
 @device_function
 def share_start(values: Registers) -> int:
     """The index of the element that values[0] stands for."""
-    return (cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x) * len(values)
+    return thread_index() * len(values)
 
 
 @device_function

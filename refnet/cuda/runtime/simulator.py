@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
+from math import erfc
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,14 @@ WARP = 32
 
 # NumPy's functions keep float32 and, like a GPU, answer log(0) and exp(1000) without raising.
 math = SimpleNamespace(
-    inf=np.inf, exp=np.exp, expm1=np.expm1, fabs=np.abs, log1p=np.log1p, sqrt=np.sqrt, tanh=np.tanh
+    inf=np.inf,
+    erfc=lambda x: type(x)(erfc(x)),
+    exp=np.exp,
+    expm1=np.expm1,
+    fabs=np.abs,
+    log1p=np.log1p,
+    sqrt=np.sqrt,
+    tanh=np.tanh,
 )
 
 

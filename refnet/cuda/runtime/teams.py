@@ -85,6 +85,14 @@ def own_sum(values: Registers) -> Real:
 
 
 @device_function
+def own_dot(a: Registers, b: Registers) -> Real:
+    dot = a[0] * b[0]
+    for k in range(1, len(a)):
+        dot += a[k] * b[k]
+    return dot
+
+
+@device_function
 def own_max(values: Registers) -> Real:
     """The built-in max is one instruction but drops NaN: for callers that meet the NaN again."""
     peak = values[0]
