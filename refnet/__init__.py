@@ -7,9 +7,11 @@ from refnet.layers.cross_entropy import SoftmaxCrossEntropy
 from refnet.layers.dropout import Dropout
 from refnet.layers.elu import ELU
 from refnet.layers.embedding import Embedding
+from refnet.layers.gate_add_norm import GateAddNorm
 from refnet.layers.gelu import GELU
 from refnet.layers.glu import GLU
 from refnet.layers.grn import GatedResidualNetwork
+from refnet.layers.interpretable_attention import InterpretableMultiHeadAttention
 from refnet.layers.layer_norm import LayerNorm
 from refnet.layers.linear import Linear
 from refnet.layers.log_softmax import LogSoftmax
@@ -25,7 +27,9 @@ from refnet.layers.sigmoid import Sigmoid
 from refnet.layers.silu import SiLU
 from refnet.layers.softmax import Softmax
 from refnet.layers.tanh import Tanh
-from refnet.optim import SGD, Adam
+from refnet.layers.tft.model import TemporalFusionTransformer
+from refnet.layers.variable_selection import VariableSelectionNetwork
+from refnet.optim import SGD, Adam, clip_by_global_norm
 from refnet.reading import side_by_side
 
 __version__ = "0.1.0"
@@ -41,7 +45,9 @@ __all__ = [
     "Attention",
     "Dropout",
     "Embedding",
+    "GateAddNorm",
     "GatedResidualNetwork",
+    "InterpretableMultiHeadAttention",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -56,7 +62,10 @@ __all__ = [
     "Softmax",
     "SoftmaxCrossEntropy",
     "Tanh",
+    "TemporalFusionTransformer",
+    "VariableSelectionNetwork",
     "child_seed",
+    "clip_by_global_norm",
     "create",
     "cuda",
     "register",

@@ -1,5 +1,6 @@
-"""Optimisers. Each works on the back end that its layer is on."""
+"""Optimisers, and gradient clipping. Each works on the back end that its arrays are on."""
 
+import math
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any, NamedTuple
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet._dtypes import compute_type
+from refnet.cuda import DeviceArray
 from refnet.layers import checks
-from refnet.layers.backends import CPU, Tensor
-from refnet.layers.base import Layer
+from refnet.layers.backends import CPU, CUDA, Backend, Tensor
+from refnet.layers.base import Grads, Layer
 from refnet.layers.checks import complaint
-from refnet.layers.intake import as_numbers
+from refnet.layers.intake import as_numbers, own_float_type
 
-__all__ = ["SGD", "Adam"]
+__all__ = ["SGD", "Adam", "clip_by_global_norm"]
 
 
 class _State(NamedTuple):
@@ -125,3 +127,37 @@ class Adam(_Optimizer):
     ) -> tuple[Tensor, ...]:
         options = (float(self.lr), self.betas, self.eps, self._steps)
         return self.layer.backend.adam_step(weight, grad, *moments, *options)
+
+
+def clip_by_global_norm(grads: Mapping[str, Any], max_norm: float) -> tuple[Grads, float]:
+    """The gradients scaled down together, if need be, to a norm of `max_norm`; and their old norm.
+
+    The norm is that of all their elements as one vector. If it is infinite or NaN, the gradients
+    come back as they are, and the step is best skipped.
+    """
+    caller = clip_by_global_norm
+    if not isinstance(grads, Mapping):
+        raise TypeError(complaint(caller, "grads", f"is a {type(grads).__name__}", "a dict"))
+    max_norm = checks.number(caller, "max_norm", max_norm, lambda v: v > 0, "a number above 0")
+    backend = CUDA if any(isinstance(grad, DeviceArray) for grad in grads.values()) else CPU
+    taken = {}
+    for name, grad in grads.items():
+        array = as_numbers(caller, f"grads[{name!r}]", grad, backend)
+        taken[name] = backend.asarray(array, own_float_type(grad, array) or np.float64)
+
+    norm = _norm(backend, taken, np.float32)
+    if norm == math.inf:  # exploding gradients, whose squares may only have overflowed
+        norm = _norm(backend, taken, np.float64)
+    if not max_norm < norm < math.inf:
+        return taken, norm
+    return {name: backend.scale(grad, max_norm / norm) for name, grad in taken.items()}, norm
+
+
+def _norm(backend: Backend, grads: Grads, least_type: type) -> float:
+    """The squares are summed on the back end, so that the host reads a single number."""
+    if not grads:
+        return 0.0
+    real = np.result_type(least_type, *(grad.dtype for grad in grads.values()))
+    rows = (backend.asarray(grad, real).reshape(1, grad.size, 1) for grad in grads.values())
+    squares = (backend.reduction_forward(row, "sumsq", 1.0) for row in rows)
+    return math.sqrt(float(reduce(backend.add, squares).reshape(())))

@@ -73,11 +73,13 @@ def matmul(
         splits = max(1, min(depth // MIN_SPLIT_DEPTH, 8 * BUSY_BLOCKS // max(tiles, 1)))
     stretch = SLAB * ceil_div(depth, SLAB * splits)
 
-    # Two large blocks on a multiprocessor leave 128 registers a thread: too few to convert float16.
-    resident = 2 if a.dtype == real else 1
+    # Two large blocks on a multiprocessor leave 128 registers a thread: too few to convert float16
+    # or to find one's place in a batch. The small tile has room, and one kernel serves both cases.
+    batched = batch > 1 or not large
+    resident = 1 if a.dtype != real or (large and batched) else 2
     c = empty((1, splits, batch * m * n), real if splits > 1 else a.dtype)
     launch(
-        _kernel(real, tile, square, resident),
+        _kernel(real, tile, square, batched, resident),
         (tiles, splits),
         (tile // square) ** 2,
         *(a, Operand(m, a.shape[-1], int(not transpose_a))),
@@ -94,7 +96,7 @@ def _count_tiles(m: int, n: int, tile: int) -> int:
 
 
 @cache
-def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
+def _kernel(real: Real, tile: int, square: int, batched: bool, resident: int) -> Kernel:
     side = tile // square  # threads along each side of the tile
     width = tile + PACK  # the padding puts a transposing store's threads in different banks
     slab_size = SLAB * width
@@ -127,7 +129,7 @@ def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
         c: Buffer,
     ) -> None:
         m, n = a_shape.lines, b_shape.lines
-        product, top, left = _my_tile(m, n, tile)
+        product, top, left = _my_tile(m, n, tile, batched)
         a_start, b_start = product * m * depth, product * n * depth
         my_top, my_left = cuda.threadIdx.x // side * PACK, cuda.threadIdx.x % side * PACK
         k = cuda.blockIdx.y * stretch
@@ -182,11 +184,11 @@ def _kernel(real: Real, tile: int, square: int, resident: int) -> Kernel:
 
 
 @device_function
-def _my_tile(m: int, n: int, tile: int) -> tuple[int, int, int]:
+def _my_tile(m: int, n: int, tile: int, batched: bool) -> tuple[int, int, int]:
     """Which product of the batch this block works on, and the first row and column of its tile."""
     down, across = (m + tile - 1) // tile, (n + tile - 1) // tile
-    band = cuda.blockIdx.x // across
-    return band // down, band % down * tile, cuda.blockIdx.x % across * tile
+    band, left = cuda.blockIdx.x // across, cuda.blockIdx.x % across * tile
+    return (band // down, band % down * tile, left) if batched else (0, band * tile, left)
 
 
 @device_function

@@ -61,26 +61,17 @@ class Attention(Layer):
         return 1 / math.sqrt(q.shape[-1]) if self.scale is None else self.scale
 
     def output_shape(self, q: Shape, k: Shape, v: Shape) -> Shape:
-        return attended_shape(self, q, k, v)
+        q = checks.matching(self, "q", q, ..., "queries", "features")
+        if q[-1] == 0:
+            raise ValueError(complaint(self, "q", f"has shape {q}", "at least one feature"))
+        k = checks.matching(self, "k", k, *q[:-2], "keys", q[-1])
+        v = checks.matching(self, "v", v, *k[:-1], "values")
+        return (*q[:-1], v[-1])
 
     def flops(self, q: Shape, k: Shape, v: Shape) -> int:
         y = self.output_shape(q, k, v)
         scores = math.prod(y[:-1]) * k[-2]
         return math.prod(q) + scores * (2 * q[-1] + 4 + 2 * v[-1])
-
-
-def attended_shape(owner: object, q: Shape, k: Shape, v: Shape) -> Shape:
-    q, k, v = checks.shape(owner, "q", q), checks.shape(owner, "k", k), checks.shape(owner, "v", v)
-    if len(q) < 2 or q[-1] == 0:
-        expected = "(..., queries, features), with at least one feature"
-        raise ValueError(complaint(owner, "q", f"has shape {q}", expected))
-    if len(k) != len(q) or (k[:-2], k[-1]) != (q[:-2], q[-1]):
-        expected = f"{checks.pattern(*q[:-2], 'keys', q[-1])} for a q of shape {q}"
-        raise ValueError(complaint(owner, "k", f"has shape {k}", expected))
-    if v[:-1] != k[:-1]:
-        expected = f"{checks.pattern(*k[:-1], 'values')} for a k of shape {k}"
-        raise ValueError(complaint(owner, "v", f"has shape {v}", expected))
-    return (*q[:-1], v[-1])
 
 
 def _batched(*arrays: Tensor) -> list[Tensor]:

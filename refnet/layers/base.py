@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -249,3 +249,8 @@ def nested(**grads_of_children: Grads) -> Grads:
         for child, grads in grads_of_children.items()
         for name, grad in grads.items()
     }
+
+
+def numbered(grads_of_children: Iterable[Grads]) -> Grads:
+    """The gradients of children in a list: numbered([{"bias": g}]) is {"0.bias": g}."""
+    return nested(**{str(position): grads for position, grads in enumerate(grads_of_children)})

@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ Shape = tuple[int, ...]
 
 
 def complaint(owner: object, name: str, came: str, expected: str) -> str:
-    return f"{type(owner).__name__}: {name} {came}; expected {expected}"
+    """`owner` is the layer, or the function, that was called."""
+    return f"{getattr(owner, '__name__', type(owner).__name__)}: {name} {came}; expected {expected}"
 
 
 def integer(owner: object, name: str, value: Any, least: int | None = None) -> int:
@@ -78,9 +80,24 @@ def shapes_of(*arrays: Any) -> list[Any]:
     return [None if array is None else array.shape for array in arrays]
 
 
-def pattern(*sizes: int | str) -> str:
-    """A shape for a message, in which a name stands for any size: (2, time, 8)."""
-    return f"({', '.join(map(str, sizes))})"
+def matching(owner: object, name: str, value: Any, *pattern: int | str | EllipsisType) -> Shape:
+    """A shape that fits the pattern. A name stands for any size, and `...` for any first axes."""
+    found = shape(owner, name, value)
+    wanted = pattern[1:] if pattern[:1] == (...,) else pattern
+    sizes = found if wanted is pattern else found[-len(wanted) :]
+    if len(sizes) != len(wanted) or any(
+        isinstance(want, int) and size != want for size, want in zip(sizes, wanted, strict=True)
+    ):
+        expected = str(pattern).replace("'", "").replace("Ellipsis", "...")
+        raise ValueError(complaint(owner, name, f"has shape {found}", expected))
+    return found
+
+
+def counts(owner: object, name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, Iterable):
+        expected = "the number of classes of each variable, such as (24, 7)"
+        raise TypeError(complaint(owner, name, f"is {value!r}", expected))
+    return tuple(integer(owner, f"an entry of {name}", count, least=1) for count in value)
 
 
 def normalized_shape(owner: object, value: Any) -> Shape:
@@ -97,11 +114,6 @@ def ending_in(owner: object, x: Any, normalized: Shape) -> Shape:
         expected = f"one that ends in the normalized_shape, {normalized}"
         raise ValueError(complaint(owner, "x", f"has shape {x}", expected))
     return x
-
-
-def exact_shape(owner: object, name: str, value: Any, expected: Shape) -> None:
-    if (found := shape(owner, name, value)) != expected:
-        raise ValueError(complaint(owner, name, f"has shape {found}", str(expected)))
 
 
 def axis_of(owner: object, name: str, axis: int, shape: Shape) -> int:

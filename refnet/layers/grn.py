@@ -144,20 +144,7 @@ class GatedResidualNetwork(Layer):
     def output_shape(self, x: Shape, context: Shape | None = None) -> Shape:
         x = checks.shape(self, "x", x)
         leading = checks.leading_axes(self, "x", x, self.axis, self.input_dim)
-        if self.context_dim is None:
-            if context is not None:
-                expected = "none, since context_dim is None"
-                raise ValueError(complaint(self, "context", "was given", expected))
-        elif context is None:
-            expected = f"one, since context_dim is {self.context_dim}"
-            raise ValueError(complaint(self, "context", "is missing", expected))
-        else:
-            context = checks.shape(self, "context", context)
-            own = _own_axes(context)
-            if context[-1:] != (self.context_dim,) or own != leading[: len(own)]:
-                fitting = [(*leading[:n], self.context_dim) for n in range(len(leading), -1, -1)]
-                expected = f"{' or '.join(map(str, fitting))} for an input of shape {x}"
-                raise ValueError(complaint(self, "context", f"has shape {context}", expected))
+        check_context(self, context, self.context_dim, x, leading)
         return (*leading, self.output_dim)
 
     def flops(self, x: Shape, context: Shape | None = None) -> int:
@@ -170,6 +157,25 @@ class GatedResidualNetwork(Layer):
         if self.context and context:
             total += self.context.flops(context) + math.prod(hidden)
         return total
+
+
+def check_context(
+    owner: object, context: Shape | None, context_dim: int | None, x: Shape, leading: Shape
+) -> None:
+    if context_dim is None:
+        if context is not None:
+            expected = "none, since context_dim is None"
+            raise ValueError(complaint(owner, "context", "was given", expected))
+    elif context is None:
+        expected = f"one, since context_dim is {context_dim}"
+        raise ValueError(complaint(owner, "context", "is missing", expected))
+    else:
+        context = checks.shape(owner, "context", context)
+        own = _own_axes(context)
+        if context[-1:] != (context_dim,) or own != leading[: len(own)]:
+            fitting = [(*leading[:n], context_dim) for n in range(len(leading), -1, -1)]
+            expected = f"{' or '.join(map(str, fitting))} for an input of shape {x}"
+            raise ValueError(complaint(owner, "context", f"has shape {context}", expected))
 
 
 def _own_axes(context: Shape) -> Shape:

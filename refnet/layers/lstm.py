@@ -97,14 +97,11 @@ class LSTM(Layer):
 
     def output_shape(self, x: Shape, h0: Shape | None = None, c0: Shape | None = None) -> Any:
         """The shapes of y, h_n and c_n."""
-        x = checks.shape(self, "x", x)
-        if len(x) != 3 or x[2] != self.input_size:
-            expected = f"(batch, time, {self.input_size})"
-            raise ValueError(complaint(self, "x", f"has shape {x}", expected))
+        x = checks.matching(self, "x", x, "batch", "time", self.input_size)
         state = (x[0], self.hidden_size)
         for name, given in (("h0", h0), ("c0", c0)):
             if given is not None:
-                checks.exact_shape(self, name, given, state)
+                checks.matching(self, name, given, *state)
             elif (h0, c0) != (None, None):
                 raise ValueError(complaint(self, name, "is missing", "both h0 and c0, or neither"))
         return (*x[:2], self.hidden_size), state, state

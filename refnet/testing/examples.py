@@ -45,8 +45,8 @@ class Example:
 
 
 def examples(tiny: bool = False) -> list[Example]:
-    """With `tiny`, sizes that the simulator can manage."""
-    return list(_examples(3, 12) if tiny else _examples(37, 300))
+    """With `tiny`, the layers and sizes that the simulator can manage."""
+    return list(_examples(3, 12)) if tiny else [*_examples(37, 300), *_large_composites()]
 
 
 def _examples(rows: int, cols: int) -> Iterator[Example]:
@@ -114,4 +114,27 @@ def _examples(rows: int, cols: int) -> Iterator[Example]:
         context_dim=3,
         dropout=0.25,
         affine=True,
+    )
+    yield example("gate_add_norm", "", cube, cube, features=5, dropout=0.25)
+
+
+def _large_composites() -> Iterator[Example]:
+    """Hundreds of launches each, at any size."""
+    yield Example(
+        "variable_selection",
+        "context",
+        {"variables": 3, "features": 4, "context_dim": 2, "dropout": 0.25},
+        ((2, 5, 3, 4), (2, 2)),
+    )
+    yield Example(
+        "interpretable_attention",
+        "causal",
+        {"features": 4, "heads": 3, "causal": True},
+        ((2, 3, 4), (2, 5, 4), (2, 5, 4)),
+    )
+    yield Example(
+        "tft",
+        "no static",
+        {"width": 8, "past_numeric": 1, "past_categorical": (3,), "future_numeric": 1, "heads": 2},
+        ((2, 3, 1), Labels((2, 3, 1), 3), (2, 2, 1)),
     )

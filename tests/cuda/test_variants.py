@@ -48,7 +48,7 @@ def launch_everything(dtype):
     # Narrow, wide and streamed rows, each in packs and not.
     for n in (64, 63, 4096, 4095, 2**17, 2**17 - 1):
         for name, options in SUITE.values():
-            if name not in MATRICES or n <= 64:
+            if n <= 64 or name not in (*MATRICES, "quantile_loss"):  # they grow with n
                 work = workload(name, (4, n), dtype, options)
                 both_passes(work.layer, *work.inputs)
         both_passes(refnet.SoftmaxCrossEntropy(), (4, n), (4, n))

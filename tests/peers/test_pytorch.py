@@ -17,8 +17,9 @@ def in_pytorch(name, layer):
     return partial(getattr(pytorch, name), layer)
 
 
-# Dropout draws other masks than PyTorch does.
-EXAMPLES = [example for example in examples() if example.name != "dropout"]
+# Dropout draws other masks than PyTorch does, and test_tft_torch.py has the others.
+ELSEWHERE = ("dropout", "gate_add_norm", "variable_selection", "interpretable_attention", "tft")
+EXAMPLES = [example for example in examples() if example.name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: f"{example.name}-{example.note}")
