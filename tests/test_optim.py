@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from refnet import SGD, Adam, Linear, Sequential
+from refnet import SGD, Adam, Linear, Sequential, clip_by_global_norm
+from refnet.cuda import to_device
 from tests.helpers import assert_close, item
 
 
@@ -80,3 +81,30 @@ def test_plain_sgd_forgets_an_infinite_gradient(device):
     weights_after(optimizer, [np.inf])
     optimizer.layer.load_params({"weight": [[3]]})
     assert weights_after(optimizer, [1]) == [2]
+
+
+def clipped(grads, max_norm, device, dtype="float32"):
+    place = to_device if device == "cuda" else np.asarray
+    grads, norm = clip_by_global_norm(
+        {n: place(np.array(g, dtype)) for n, g in grads.items()}, max_norm
+    )
+    assert {grad.dtype for grad in grads.values()} == {np.dtype(dtype)}
+    return {name: np.asarray(grad).tolist() for name, grad in grads.items()}, norm
+
+
+def test_gradients_are_clipped_together(device, dtype):
+    grads = {"a": [[3000, 0]], "b": -4000, "c": []}  # their squares do not fit in float16
+    assert clipped(grads, 1250, device, dtype) == ({"a": [[750, 0]], "b": -1000, "c": []}, 5000)
+    assert clipped(grads, 5001, device, dtype) == (grads, 5000)
+
+
+def test_gradients_whose_squares_overflow_are_clipped_too(device):
+    big = 2.0**100
+    assert clipped({"a": [3 * big, 4 * big]}, 5, device) == ({"a": [3, 4]}, 5 * big)
+
+
+def test_an_infinite_norm_is_reported_and_clips_nothing(device):
+    assert clipped({"a": [np.inf, 2]}, 1, device) == ({"a": [np.inf, 2]}, np.inf)
+    assert clip_by_global_norm({}, 1) == ({}, 0)
+    with pytest.raises(ValueError, match="clip_by_global_norm: max_norm is 0; expected a number"):
+        clip_by_global_norm({}, 0)

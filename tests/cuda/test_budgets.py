@@ -16,11 +16,13 @@ LAYERS = {
     "log_softmax": ("log_softmax", {}, (1, 1), (2, 1)),
     "cross_entropy": ("softmax_cross_entropy", {}, (1, 0), (1, 1)),
     "layer_norm": ("layer_norm", {}, (1, 1), None),
+    "rms_norm": ("rms_norm", {}, (1, 1), None),
     **{
         op: ("reduction", {"op": op}, (1, 0), None)
         for op in ("sum", "mean", "asum", "sumsq", "min", "max")
     },
-    **{name: (name, {}, (1, 1), (2, 1)) for name in ("relu", "elu", "sigmoid", "tanh")},
+    **{name: (name, {}, (1, 1), (2, 1)) for name in ("relu", "elu", "sigmoid", "tanh", "silu")},
+    "gelu": ("gelu", {}, (1, 1), (2, 1)),
     "dropout": ("dropout", {}, (1, 1), (1, 1)),
 }
 
@@ -35,7 +37,7 @@ def profiles(name, options, shape):
 
 
 def traffic(p, shape):
-    """In arrays of the input's size, without layer norm's small vectors."""
+    """In arrays of the input's size, without the norms' small vectors."""
     small = sum(p.arrays[name].bytes_read for name in ("weight", "bias") if name in p.arrays)
     return (p.bytes_read + p.bytes_written - small) / (4 * np.prod(shape))
 
@@ -77,9 +79,11 @@ def test_a_dense_target_is_read_once():
     assert traffic(backward, shape) <= 1.1 * 3
 
 
-def test_layer_norm_backward():
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_norms_backward_pass(name):
     shape = (2048, 1024)
-    _, backward = profiles("layer_norm", {}, shape)
+    _, backward = profiles(name, {}, shape)
+    print(name, f"{traffic(backward, shape) / 3:.2f} of the floor")
     assert traffic(backward, shape) <= 1.3 * 3
     assert_coalesced(backward, shape)
 
@@ -101,14 +105,53 @@ def test_longer_rows_odd_widths_and_a_middle_axis(label, shape, axis):
 
 
 @pytest.mark.parametrize("shape", [(32, 40_000), (64, 4099)])
-def test_layer_norm_of_longer_and_odd_rows(shape):
-    for p, (reads, writes) in zip(profiles("layer_norm", {}, shape), [(1, 1), (2, 1)], strict=True):
-        print("layer_norm", shape, f"{traffic(p, shape) / (reads + writes):.2f} of the floor")
+@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
+def test_norms_of_longer_and_odd_rows(norm, shape):
+    for p, (reads, writes) in zip(profiles(norm, {}, shape), [(1, 1), (2, 1)], strict=True):
+        print(norm, shape, f"{traffic(p, shape) / (reads + writes):.2f} of the floor")
         for name in ("x", "dy")[:reads]:
             # The second stage of the parameter gradients also calls its input x.
             assert p.arrays[name].bytes_read <= 4 * np.prod(shape) * (
                 2 + 0.25 * (reads == 2 and name == "x")
             )
+
+
+@pytest.mark.parametrize("entries", [2, 256])
+def test_an_embedding_moves_each_row_once(entries):
+    shape = (256, 1024)
+    forward, backward = profiles("embedding", {"num_embeddings": entries}, shape)
+    table = entries / 256
+    assert 2 <= (forward.bytes_read + forward.bytes_written) / (4 * np.prod(shape)) <= 1.1 * 2
+    print("embedding", entries, f"{traffic(backward, shape) / (1 + table):.2f} of the floor")
+    assert 1 + table <= traffic(backward, shape) <= 1.3 * (1 + table)
+    assert_coalesced(forward, shape)
+    assert_coalesced(backward, shape)
+
+
+def test_the_quantile_loss_reads_its_predictions_once():
+    shape = (4096, 3)
+    for p, written in zip(profiles("quantile_loss", {}, shape), (4096 + 1, 4096 * 3), strict=True):
+        assert p.arrays["predictions"].bytes_read == 4 * 4096 * 3
+        assert p.bytes_written == 4 * written
+
+
+def test_a_causal_mask_reads_nothing_and_writes_only_what_it_hides():
+    plain, causal = (profiles("attention", {"causal": c}, (2, 32, 8))[0] for c in (False, True))
+    assert (plain.launches, causal.launches) == (4, 5)
+    assert causal.bytes_read == plain.bytes_read
+    assert causal.bytes_written - plain.bytes_written == 4 * 2 * (32 * 31 // 2)
+
+
+def test_an_lstm_takes_two_launches_a_step_and_never_waits(launches, monkeypatch):
+    short, long = (workload("lstm", (2, steps, 4), "float32", {}).on_device() for steps in (1, 3))
+    for blocking in ("upload", "download", "synchronize"):
+        monkeypatch.setattr(driver(), blocking, None)
+    counts = []
+    for work in (short, long):
+        launches.clear()
+        work.layer.backward(work.dy, work.layer.forward(*work.inputs)[1])
+        counts.append(len(launches))
+    assert counts == [8 + 4 * 1, 8 + 4 * 3]
 
 
 @pytest.mark.parametrize(("size", "depth"), [(64, 32), (1536, 8)])  # the small and the large tile

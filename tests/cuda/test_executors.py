@@ -52,7 +52,7 @@ def test_every_layer_on_the_simulator(dtype, prelude):
     done = python("-c", script, REFNET_EXECUTOR="simulator")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "smaller job" in done.stdout
-    assert f"cuda (simulator) against cpu, in {dtype}" in done.stdout
+    assert f"cuda (simulator) against the float64 reference, in {dtype}" in done.stdout
 
 
 def test_barriers_infinities_and_optimizers_on_the_simulator():

@@ -10,6 +10,7 @@ from refnet.cuda.matmul import matmul
 from refnet.cuda.runtime.layout import plan_rows
 from refnet.cuda.runtime.rows import column_of, find_row
 from refnet.emulator import emulate
+from refnet.layers.backends import CUDA
 from refnet.testing import check_parity
 from tests.helpers import assert_close, run
 
@@ -24,9 +25,10 @@ def row_layers(n, axis=-1):
     yield refnet.Reduction("sum", axis, end_axis=axis)
     yield refnet.Reduction("max", axis, end_axis=axis)
     if axis == -1:
-        layer, rng = refnet.LayerNorm(n), np.random.default_rng(n)
-        layer.load_params({"weight": rng.normal(size=n), "bias": rng.normal(size=n)})
-        yield layer
+        rng = np.random.default_rng(n)
+        for layer in (refnet.LayerNorm(n), refnet.RMSNorm(n)):
+            layer.load_params({name: rng.normal(size=n) for name in layer.params})
+            yield layer
 
 
 def check_rows(x, axis, rng):
@@ -107,6 +109,43 @@ def test_matmul_of_small_integers_is_exact(m, n, depth, threads, transposed, lau
     assert_close(c, a @ b + (0 if bias is None else bias), rtol=0)
     assert launches[0][1][1] == threads
     assert len(launches) == 1 + (transposed == "a" and depth > 1000)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "depth", "threads"),
+    [(3, 33, 35, 9, 64), (2, 5, 4, 520, 64), (32, 130, 132, 3, 256)],
+)
+@pytest.mark.parametrize("transposed", ["a", "b"])
+def test_a_batch_of_products_is_exact(batch, m, n, depth, threads, transposed, launches, rng):
+    a, b = rng.integers(-4, 5, (batch, m, depth)), rng.integers(-4, 5, (batch, depth, n))
+    flags = (transposed == "a", transposed == "b")
+    stored = (x.swapaxes(1, 2) if flag else x for x, flag in zip((a, b), flags, strict=True))
+    assert_close(matmul(*(to_device(np.float32(x)) for x in stored), None, *flags), a @ b, rtol=0)
+    assert launches[0][1][1] == threads
+
+
+@pytest.mark.parametrize("inner", [1, 4, 2049])
+def test_rows_are_moved_and_weighed_exactly(inner, rng):
+    x, weights = rng.integers(-4, 5, (2, 3, 5, inner)), rng.integers(-4, 5, (6, 1, 5))
+    rows, on_device = x.reshape(6, 5, inner), to_device(np.float32(x))
+    assert_close(CUDA.swap_axes(on_device), x.swapaxes(1, 2), rtol=0)
+    first, nothing, rest = CUDA.split(on_device.reshape(rows.shape), (2, 0, 3))
+    assert_close(CUDA.concatenate(rest, nothing, first), np.roll(rows, 3, axis=1), rtol=0)
+
+    operands = on_device.reshape(rows.shape), to_device(np.float32(weights))
+    y = CUDA.weighted_sum_forward(*operands)
+    dx, dweights = CUDA.weighted_sum_backward(y, *operands)
+    assert_close(y, total := weights @ rows, rtol=0)
+    assert_close(dx, weights.swapaxes(1, 2) * total, rtol=0)
+    assert_close(dweights, total @ rows.swapaxes(1, 2), rtol=0)
+
+
+@pytest.mark.parametrize("count", [1, 9, 2049])
+def test_numbers_of_quantiles(count, rng):
+    layer = refnet.QuantileLoss(rng.uniform(0.01, 0.99, count))
+    check_parity(
+        layer, rng.normal(size=(3, count)).astype("f4"), rng.normal(size=3).astype("f4")
+    ).assert_ok()
 
 
 def test_the_large_tile_in_float16(rng):

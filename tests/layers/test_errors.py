@@ -7,6 +7,7 @@ import refnet
 from refnet import GLU, Dropout, LayerNorm, Linear, Reduction, Sequential, Softmax
 from refnet import GatedResidualNetwork as GRN
 from refnet import SoftmaxCrossEntropy as Loss
+from refnet import TemporalFusionTransformer as TFT
 
 
 def ones(*shape):
@@ -20,6 +21,41 @@ def message_of(kind, action):
 
 
 OPTIONS = [
+    (
+        lambda: refnet.GELU(True),
+        ValueError,
+        "GELU: approximate is True; expected one of 'none', 'tanh'",
+    ),
+    (
+        lambda: refnet.Attention(query_offset=-1),
+        ValueError,
+        "Attention: query_offset is -1; expected an integer of at least 0",
+    ),
+    (
+        lambda: refnet.QuantileLoss([50]),
+        ValueError,
+        "QuantileLoss: a quantile is 50; expected a number between 0 and 1",
+    ),
+    (
+        lambda: refnet.QuantileLoss(0.5),
+        TypeError,
+        "QuantileLoss: quantiles is 0.5; expected a sequence of numbers between 0 and 1, such as (0.1, 0.5, 0.9)",
+    ),
+    (
+        lambda: TFT(8, past_categorical=24),
+        TypeError,
+        "TemporalFusionTransformer: past_categorical is 24; expected the number of classes of each variable, such as (24, 7)",
+    ),
+    (
+        lambda: TFT(8, static_numeric=1),
+        ValueError,
+        "TemporalFusionTransformer: the model has no past or future variable; expected at least one, such as past_numeric=1",
+    ),
+    (
+        lambda: TFT(8, past_numeric=1),
+        ValueError,
+        "TemporalFusionTransformer: horizon is None; expected the number of steps to forecast, since there is no future variable",
+    ),
     (lambda: Softmax(1.5), TypeError, "Softmax: axis is 1.5; expected an integer"),
     (
         lambda: Linear(0, 3),
@@ -176,6 +212,79 @@ def test_options(action, kind, message):
 
 NUMBERS = "expected float16, float32, float64 or integers"
 INPUTS = [
+    (
+        refnet.RMSNorm(3),
+        [ones(3, 2)],
+        ValueError,
+        "x has shape (3, 2); expected one that ends in the normalized_shape, (3,)",
+    ),
+    (refnet.LSTM(3, 2), [ones(4, 3)], ValueError, "x has shape (4, 3); expected (batch, time, 3)"),
+    (
+        refnet.LSTM(3, 2),
+        [ones(4, 5, 3), ones(4, 2)],
+        ValueError,
+        "c0 is missing; expected both h0 and c0, or neither",
+    ),
+    (
+        refnet.LSTM(3, 2),
+        [ones(4, 5, 3), ones(1, 4, 2), ones(1, 4, 2)],
+        ValueError,
+        "h0 has shape (1, 4, 2); expected (4, 2)",
+    ),
+    (
+        refnet.Attention(),
+        [ones(3)] * 3,
+        ValueError,
+        "q has shape (3,); expected (..., queries, features)",
+    ),
+    (
+        refnet.Attention(),
+        [ones(2, 3, 4), ones(3, 4), ones(3, 4)],
+        ValueError,
+        "k has shape (3, 4); expected (2, keys, 4)",
+    ),
+    (
+        refnet.Attention(),
+        [ones(3, 4), ones(5, 4), ones(3, 4)],
+        ValueError,
+        "v has shape (3, 4); expected (5, values)",
+    ),
+    (
+        refnet.Attention(),
+        [ones(1, 1), np.ones((1, 1)), ones(1, 1)],
+        TypeError,
+        "k has dtype float64; expected float32, as q has. Write k.astype(np.float32)",
+    ),
+    (
+        refnet.QuantileLoss(),
+        [ones(3, 2), ones(3)],
+        ValueError,
+        "predictions has shape (3, 2); expected (..., 3), one for each quantile",
+    ),
+    (
+        refnet.QuantileLoss(),
+        [ones(2, 3), ones(2, 3)],
+        ValueError,
+        "target has shape (2, 3); expected (2,) or (2, 1)",
+    ),
+    (
+        refnet.GateAddNorm(3),
+        [ones(2, 3), ones(3)],
+        ValueError,
+        "residual has shape (3,); expected (2, 3)",
+    ),
+    (
+        refnet.VariableSelectionNetwork(2, 3),
+        [ones(4, 6)],
+        ValueError,
+        "x has shape (4, 6); expected (..., 2, 3)",
+    ),
+    (
+        refnet.InterpretableMultiHeadAttention(2, causal=True),
+        [ones(1, 3, 2), ones(1, 2, 2), ones(1, 2, 2)],
+        ValueError,
+        "k has shape (1, 2, 2); expected a key for each of the 3 queries, at least, since it is causal",
+    ),
     (
         Softmax(2),
         [ones(2, 3)],
