@@ -10,21 +10,25 @@ class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    code: Sequence[str] = ()  # lines to paste
 
     def __repr__(self) -> str:
-        rows = [list(map(_printable, row)) for row in (self.headings, *self.rows)]
+        rows = [list(map(printable, row)) for row in (self.headings, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([_printable(self.caption), *lines, *map(_printable, self.notes)])
+        below = [*self.notes, "", *self.code] if self.code else self.notes
+        return "\n".join([printable(self.caption), *lines, *map(printable, below)])
 
     def _repr_html_(self) -> str:
         def tags(name: str, texts: Sequence[str]) -> str:
-            return "".join(f"<{name}>{html.escape(_printable(text))}</{name}>" for text in texts)
+            return "".join(f"<{name}>{html.escape(printable(text))}</{name}>" for text in texts)
 
         rows = [tags("th", self.headings), *(tags("td", row) for row in self.rows)]
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table>{tags('caption', [self.caption])}{body}</table>{tags('p', self.notes)}"
+        table = f"<table>{tags('caption', [self.caption])}{body}</table>"
+        code = html.escape("\n".join(map(printable, self.code)))
+        return table + tags("p", self.notes) + (code and f"<pre>{code}</pre>")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

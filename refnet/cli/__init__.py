@@ -3,11 +3,14 @@
 import typer
 
 from refnet.cli.bench import bench
+from refnet.cli.check import check
+from refnet.cli.export import export
 from refnet.cli.info import info
 from refnet.cli.parity import parity
 from refnet.cli.profile import profile
 from refnet.cli.show import show
 from refnet.cli.train import train
+from refnet.cli.verify import verify
 
 __all__ = ["app"]
 
@@ -17,5 +20,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, show, parity, profile, bench, info):
+for command in (train, show, parity, check, export, verify, profile, bench, info):
     app.command()(command)

@@ -1,12 +1,18 @@
-import ast
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from refnet import emulator
 from refnet.benchmark.workloads import workload
-from refnet.cli.terminal import Dtype, fail, parse_shape, start_executor
+from refnet.cli.terminal import (
+    Dtype,
+    LayerOptions,
+    fail,
+    parse_options,
+    parse_shape,
+    start_executor,
+)
 from refnet.emulator import toolchain
 
 MAX_ELEMENTS, MAX_FLOPS = 2**24, 2**30  # a few minutes on the emulator
@@ -16,18 +22,14 @@ def profile(
     layer: Annotated[str, typer.Argument(help="A registry name.")],
     shape: Annotated[str, typer.Option(help="Of the input, such as 64,1024.")] = "64,1024",
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = Dtype.float32,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the layer's constructor.")
-    ] = None,
+    option: LayerOptions = None,
 ) -> None:
     """Count a layer's memory traffic by line of code, on the emulator, forward and backward."""
     sizes = parse_shape(shape)
     if math.prod(sizes) > MAX_ELEMENTS:
         fail(f"--shape has {math.prod(sizes):,} elements; the limit is {MAX_ELEMENTS:,}")
     try:
-        work = workload(
-            layer, sizes, dtype.value, dict(map(_parse_option, option or ())), MAX_FLOPS
-        )
+        work = workload(layer, sizes, dtype.value, parse_options(option), MAX_FLOPS)
     except (TypeError, ValueError) as error:
         fail(str(error))
     start_executor()
@@ -42,13 +44,3 @@ def profile(
             work.layer.backward(work.dy, cache)
     typer.echo(f"{work.layer!r} on {'×'.join(map(str, sizes))} {dtype.value}")
     typer.echo(f"\nForward. {forward}\n\nBackward. {backward}\n\n{both_passes.resources()}")
-
-
-def _parse_option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"--option: {text!r} should be NAME=VALUE, such as axis=0")
-    try:
-        return name, ast.literal_eval(value)
-    except (SyntaxError, ValueError):
-        return name, value  # a bare word, as in op=max

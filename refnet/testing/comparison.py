@@ -1,5 +1,6 @@
 """The one comparison that every check uses: element by element, each with its own tolerance."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -58,6 +59,14 @@ def judge(name: str, got: ArrayLike, expected: Expected) -> Comparison:
     if worst.allowed >= abs(worst.expected) > 0 and np.all(abs(expected.value) <= expected.allowed):
         return replace(worst, problem=TOO_WIDE)
     return worst
+
+
+def worst_of_blocks(blocks: Iterable[tuple[int, Comparison]]) -> Comparison:
+    """For a tensor that was judged some rows at a time: each block's first row, and its result."""
+    start, worst = max(blocks, key=lambda block: (not block[1].ok, block[1].ratio))
+    if not worst.index:
+        return worst
+    return replace(worst, index=(start + worst.index[0], *worst.index[1:]))
 
 
 def compare(name: str, got: ArrayLike, expected: ArrayLike, allowed: ArrayLike) -> Comparison:

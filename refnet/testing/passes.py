@@ -7,6 +7,7 @@ import numpy as np
 
 from refnet.cuda import DeviceArray
 from refnet.layers.base import Layer
+from refnet.testing.precision import is_float
 
 Results = dict[str, np.ndarray]
 
@@ -41,14 +42,40 @@ def map_outputs(function: Callable[[Any], Any], y: Any) -> Any:
     return tuple(map(function, y)) if isinstance(y, tuple) else function(y)
 
 
-def random_gradient(y: Any) -> Any:
+def random_gradient(y: Any, rng: np.random.Generator | None = None) -> Any:
     """A dy of either sign with no element near 0, which would hide an error."""
-    rng = np.random.default_rng(0)
+    rng = rng or np.random.default_rng(0)
 
     def draw(y: np.ndarray) -> np.ndarray:
         return np.asarray(rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape), y.dtype)
 
     return map_outputs(draw, map_outputs(np.asarray, y))
+
+
+def rows_of(inputs: tuple[Any, ...], rows: slice) -> tuple[Any, ...]:
+    """Some rows of the first input and of each that is as long. The others are shared by all."""
+    length = next(x.shape[:1] for x in inputs if x is not None)
+    return tuple(x[rows] if x is not None and x.shape[:1] == length else x for x in inputs)
+
+
+def rows_are_independent(layer: Layer, inputs: tuple[Any, ...]) -> bool:
+    """Whether each row of the output comes from that row of the inputs alone, found by trying."""
+    rng, layer = np.random.default_rng(0), layer.astype(np.float64)
+    # Random values, since rows that happen to be alike could hide that they mix.
+    probe = tuple(
+        rng.normal(size=x.shape) if is_float(x) else x for x in rows_of(inputs, slice(0, 5))
+    )
+    try:
+        whole, *parts = (
+            named_outputs(layer(*rows_of(probe, rows))).values()
+            for rows in (slice(0, 5), slice(0, 2), slice(2, 5))
+        )
+        joined = map(np.concatenate, zip(*parts, strict=True))
+        return all(
+            np.shape(a) == b.shape and np.allclose(a, b) for a, b in zip(whole, joined, strict=True)
+        )
+    except ValueError:  # the layer needs all the rows, or gives a scalar
+        return False
 
 
 def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) -> Results:

@@ -81,15 +81,25 @@ def reference(
     backend = TrackingBackend(tracker)
 
     def expect(result: Any) -> Expected:
-        result = backend.asarray(result, np.float64)
-        if tracker.lost_track:
-            result = Tracked(tracker, result.value, result.error + _last_place(result, precision))
-        floor = max(underflow(precision.storage), underflow(precision.compute))
-        allowed = MARGIN * (result.error + floor)
-        caution = LOST_TRACK if tracker.lost_track else ""
-        return Expected(result.value, allowed, _why_inconclusive(tracker), caution)
+        return _expected(backend.asarray(result, np.float64))
 
     return _run(layer, backend, inputs, dy, expect, options)
+
+
+def scaled(x: np.ndarray, factor: float, precision: Precision) -> Expected:
+    """factor * x, with its tolerance."""
+    product = Tracked(Tracker(precision), x.astype(np.float64)) * factor
+    return _expected(stored(product, precision.storage))
+
+
+def _expected(result: Tracked) -> Expected:
+    tracker, precision = result.tracker, result.tracker.precision
+    allowed = result.error + max(underflow(precision.storage), underflow(precision.compute))
+    if tracker.lost_track:  # what a few operations lose if nothing cancels
+        allowed += 2 * unit_roundoff(precision.storage) * np.abs(result.value)
+    allowed *= MARGIN
+    caution = LOST_TRACK if tracker.lost_track else ""
+    return Expected(result.value, np.asarray(allowed), _why_inconclusive(tracker), caution)
 
 
 def reference_within(
@@ -136,10 +146,6 @@ def _run(
 def _sums_its_inputs(layer: Layer) -> bool:
     """Then small integers add up exactly in any order. A mean may be taken in ways that round."""
     return isinstance(layer, Linear) or (isinstance(layer, Reduction) and layer.op != "mean")
-
-
-def _last_place(result: Tracked, precision: Precision) -> np.ndarray:
-    return 2 * unit_roundoff(precision.storage) * np.abs(result.value)
 
 
 def _why_inconclusive(tracker: Tracker) -> str:

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refnet.cli import oracle_options as shared
+from refnet.cli.terminal import LayerOptions, fail, parse_options
+from refnet.testing import exchange, list_cases
+from refnet.testing.precision import stated_precision
+from refnet.testing.stored_arrays import UnusableFile
+
+
+def export(
+    layer: shared.LayerName,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")],
+    dtype: shared.Storage = "float32",
+    option: LayerOptions = None,
+    compute: shared.Compute = None,
+    summation: shared.Summation = "sequential",
+    skip: shared.Skip = None,
+    max_width: shared.MaxWidth = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier export.")] = False,
+) -> None:
+    """Write a layer's cases as .npy files, for a program in any language."""
+    try:
+        precision = stated_precision(dtype, compute, summation)
+        kinds = ["strided", *(skip or ())]  # a file has no strides
+        cases = list_cases(layer, dtype, parse_options(option), skip=kinds, max_width=max_width)
+        exchange.export(cases, precision, folder, overwrite=force)
+    except FileExistsError as error:
+        fail(f"{error}. Give --force to overwrite it" if error.errno is None else str(error))
+    except (TypeError, ValueError, OSError, UnusableFile) as error:
+        fail(str(error))
+    typer.echo(f"wrote {len(cases)} cases of {layer} in {precision.storage} to {folder}")
+    typer.echo(
+        "Leave each result beside its inputs, as manifest.json names it; then: refnet verify"
+    )

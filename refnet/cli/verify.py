@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from refnet.cli import oracle_options as shared
+from refnet.cli.terminal import fail
+from refnet.testing import exchange
+from refnet.testing.stored_arrays import UnusableFile
+
+
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What `refnet export` wrote.")],
+    forward_only: Annotated[
+        bool, typer.Option("--forward-only", help="Do not look for gradients.")
+    ] = False,
+    strict: shared.Strict = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Judge the results that a program left in an export. Exits with 1 if any is wrong."""
+    try:
+        report = exchange.verify(folder, forward_only, strict)
+    except (UnusableFile, OSError) as error:
+        fail(str(error))
+    shared.finish(report, as_json)

@@ -1,0 +1,109 @@
+"""The rows that the cases are made of: for each kind, examples to check by hand and a pattern."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy import inf, nan
+from numpy.random import Generator
+
+# Tiles are powers of two, and faults hide on either side of them.
+AROUND_TILES = [2**bits + step for bits in range(2, 14) for step in (-1, 0, 1)]
+EVERY_WIDTH = [1, 2, *AROUND_TILES, 100, 768, 1000, 16_385, 32_769, 50_257, 65_537]
+SOME_WIDTHS = [2, 3, 8, 17, 31, 33, 64, 65, 127, 129, 257, 513, 1024, 1025, 2049, 4099, 8193]
+FEW_WIDTHS = [3, 33, 128, 1025]
+
+MANY_ROWS = 66_000
+LONG = 70_001  # more than the largest float16
+
+# As far from 0 as a type can be and still tell whole numbers apart, with digits to spare.
+LARGE_MEANS = {"bfloat16": 128, "float16": 1024, "float32": 30_000, "float64": 1e9}
+OFFSETS = {"bfloat16": 2e7, "float16": 6e4, "float32": 2e7, "float64": 2e7}
+
+
+class Pattern(NamedTuple):
+    widths: Sequence[int]
+    rows: Callable[[Generator, int, str], np.ndarray]  # of a width and a dtype's name
+    examples: Sequence[Sequence[float]] = ()
+
+
+def _random(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    rows = int(np.clip(2100 // n, 2, 67)) if n > 3 else 2
+    return rng.normal(size=(rows, n)) * rng.choice([0.5, 1, 3], (rows, 1))
+
+
+def _one_hot(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    return 64.0 * (np.arange(n) == np.array([[0], [n - 1]]))
+
+
+def _large_mean(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    steps = rng.integers(0, 4, (2, n))
+    steps[0, :3] = [0, 1, 3][:n]
+    return LARGE_MEANS[dtype] + steps
+
+
+def _wide_range(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    falling = -rng.uniform(0, 200, (2, n))
+    return np.stack([falling[0], np.sort(falling[1]), 5 * falling[0]])
+
+
+def _masked(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    column = np.arange(n)
+    masks = [column < n // 2, column < n - 1, column > 0, column % 2 == 0]
+    return np.where(masks, -inf, rng.normal(size=(4, n)))
+
+
+def _with_nan(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    return np.where(np.arange(n) == np.array([[0], [n // 2], [n - 1]]), nan, rng.normal(size=n))
+
+
+def _many_rows(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    x = rng.normal(size=(MANY_ROWS, n))
+    x[65_535:] *= 8  # so that they are missed even in a mean over all rows
+    return x
+
+
+def _about(*centers: float) -> Callable[[Generator, int, str], np.ndarray]:
+    return lambda rng, n, _: np.array(centers)[:, None] + rng.normal(size=(len(centers), n))
+
+
+def _either_sign(sizes: np.ndarray) -> np.ndarray:
+    return np.stack([-sizes, sizes])
+
+
+PATTERNS = {
+    "random": Pattern(EVERY_WIDTH, _random),
+    "one-hot": Pattern(EVERY_WIDTH, _one_hot),
+    "integers": Pattern(EVERY_WIDTH[-7:], lambda rng, n, _: rng.choice([-1, 1, 2, 3], (2, n))),
+    "constant": Pattern(SOME_WIDTHS, lambda rng, n, _: np.tile([[0.1], [0], [-7]], n)),
+    "padding": Pattern(SOME_WIDTHS, _about(10, -9), [[9, 10, 11], [-9, -9, -9]]),
+    "large-mean": Pattern(SOME_WIDTHS, _large_mean),
+    "tiny": Pattern(
+        SOME_WIDTHS, lambda rng, n, _: rng.normal(size=(2, n)) * [[1e-3], [1e-4]], [[-1e-3, 1e-3]]
+    ),
+    "overflow": Pattern(SOME_WIDTHS, _about(120, 1000), [[89, 0], [120, -120]]),
+    "negative": Pattern(SOME_WIDTHS, _about(-120, -1000), [[-500, -501]]),
+    "positive": Pattern(SOME_WIDTHS, _about(120, 1000), [[500, 501]]),
+    "offset": Pattern(
+        SOME_WIDTHS, lambda rng, n, dtype: _about(-OFFSETS[dtype], OFFSETS[dtype])(rng, n, dtype)
+    ),
+    "wide-range": Pattern(SOME_WIDTHS, _wide_range, [[0, -88], [0, -100, -200]]),
+    "masked": Pattern([*SOME_WIDTHS, 65_537], _masked, [[-inf, -inf, 0, 1]]),
+    "masked-row": Pattern(FEW_WIDTHS, _about(-inf, 0)),
+    "nan": Pattern(FEW_WIDTHS, _with_nan),
+    "ties": Pattern(
+        SOME_WIDTHS, lambda rng, n, _: rng.choice([-1, 2], (2, n)), [[2, 2, 1], [1, 1, 2]]
+    ),
+    "kink": Pattern(FEW_WIDTHS, lambda rng, n, _: rng.choice([0, -0.0, 1, -1], (2, n)), [[0, 1]]),
+    "tails": Pattern(
+        FEW_WIDTHS, lambda rng, n, _: _either_sign(np.geomspace(1e-4, 80, n)), [[-18, 18]]
+    ),
+    "large-sum": Pattern(
+        FEW_WIDTHS, lambda rng, n, _: rng.uniform(3e4, 6e4, (2, n)), [[60_000, 60_000]]
+    ),
+    "long-sum": Pattern([4099, LONG], lambda rng, n, _: np.ones((1, n))),
+    "many-rows": Pattern([3], _many_rows),
+    "huge": Pattern([4096], lambda rng, n, _: rng.normal(size=(7, n))),  # 7 divides no 2³¹
+    "strided": Pattern([3, 33, 128], lambda rng, n, _: rng.normal(size=(4, n))),
+    "rank": Pattern([3, 33, 128], lambda rng, n, _: rng.normal(size=(3, 3, n))),
+}

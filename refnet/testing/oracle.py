@@ -1,0 +1,64 @@
+"""Anyone's implementation of a layer against the reference, on the hard cases."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from refnet.testing.candidates import Candidate, Function
+from refnet.testing.cases import Case, list_cases
+from refnet.testing.comparison import failure
+from refnet.testing.oracle_report import OracleReport
+from refnet.testing.outcomes import Outcome, expected_of, held_to_one_rule, judge_case
+from refnet.testing.precision import stated_precision
+from refnet.testing.reference import reference_within
+
+
+def check_implementation(
+    layer: str,
+    forward: Function,
+    backward: Function | None = None,
+    dtype: Any = "float32",
+    options: Mapping[str, Any] | None = None,
+    *,
+    compute: Any = None,
+    summation: str = "sequential",
+    framework: str = "numpy",
+    device: Any = None,
+    skip: str | Iterable[str] = (),
+    max_width: int | None = None,
+    cases: Iterable[Case] | None = None,
+    strict: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> OracleReport:
+    """Judge `forward(*inputs, *params)` and `backward(dy, *inputs, *params)` on a layer's cases.
+
+    `backward` returns a tuple with a gradient for each argument after dy, None for labels. With
+    framework="torch" both get tensors on `device`, and autograd stands in for a missing `backward`.
+
+    `compute` is the type of the arithmetic, or "tf32". `options`, `skip` and `max_width` go to
+    `list_cases`; or give `cases` from there. With `strict`, another convention is a failure.
+    """
+    candidate = Candidate(forward, backward, framework, device)
+    stated_precision(dtype, compute, summation)  # so that a slip costs no run
+    if cases is None:
+        cases = list_cases(layer, dtype, options, skip=skip, max_width=max_width)
+    elif options or skip or max_width:
+        raise ValueError("with cases=, give options, skip and max_width to list_cases")
+
+    outcomes: list[Outcome] = []
+    for case in cases:
+        if not isinstance(case, Case) or case.layer != layer:
+            raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
+        precision = stated_precision(case.dtype, compute, summation)
+        answers = candidate.answer(case)
+        if (rtol is None and atol is None) or layer == "dropout":
+            expected = expected_of(case, precision, answers.went_backward)
+        else:
+            dy = case.dy if answers.went_backward else None
+            expected = reference_within(rtol, atol, case.build(), case.inputs, dy)
+        absent = [failure(name, "is missing") for name in expected if name not in answers.results]
+        faults = answers.faults or absent
+        outcomes.append(judge_case(case, precision, expected, answers.results, faults))
+    if not outcomes:
+        raise ValueError("cases is empty; expected at least one")
+    return OracleReport.of(held_to_one_rule(outcomes), precision, strict)

@@ -1,0 +1,161 @@
+"""The result of running many cases: a row for each kind, and then the smallest failure in full."""
+
+import math
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from refnet._tables import Table
+from refnet.testing.cases import Case
+from refnet.testing.comparison import Comparison
+from refnet.testing.conventions import CONVENTIONS
+from refnet.testing.diagnosis import likely_causes
+from refnet.testing.outcomes import Outcome
+from refnet.testing.passes import OUTPUT
+from refnet.testing.precision import Precision
+from refnet.testing.report import Report
+
+MOST_WRITTEN_OUT = 150  # elements; a larger case is fetched by its name
+
+
+@dataclass(frozen=True, repr=False)
+class OracleReport(Report):
+    outcomes: tuple[Outcome, ...]
+    strict: bool
+
+    @classmethod
+    def of(cls, outcomes: tuple[Outcome, ...], precision: Precision, strict: bool) -> Self:
+        comparisons = tuple(
+            replace(comparison, name=f"{outcome.case.name}: {comparison.name}")
+            for outcome in outcomes
+            if strict or not outcome.conventions
+            for comparison in outcome.comparisons
+        )
+        names = {c.name for outcome in outcomes for c in outcome.comparisons}
+        both = any(name.startswith(("d ", "backward")) for name in names)
+        title = (
+            f"{outcomes[0].case.layer} in {precision.storage}, computing in "
+            f"{precision.compute_name}, forward {'and backward' if both else 'only'}"
+        )
+        return cls(title, comparisons, outcomes, strict)
+
+    @property
+    def failures(self) -> list[Outcome]:
+        """The cases that failed, the smallest first."""
+        failed = [o for o in self.outcomes if self._verdict_on(o) == "FAILED"]
+        return sorted(failed, key=lambda outcome: outcome.case.size)
+
+    @property
+    def conventions(self) -> list[str]:
+        """The names of the conventions in which the candidate differs from refnet."""
+        return [name for name in CONVENTIONS if any(name in o.conventions for o in self.outcomes)]
+
+    @property
+    def hints(self) -> list[str]:
+        """Likely causes, going by which cases fail and which pass."""
+        return likely_causes(self.outcomes)
+
+    def _verdict_on(self, outcome: Outcome) -> str:
+        return "FAILED" if self.strict and outcome.conventions else outcome.verdict
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON, in which NaN and the infinities are the strings "nan", "inf" and "-inf"."""
+        cases = [
+            {
+                "name": outcome.case.name,
+                "kind": outcome.case.kind,
+                "result": self._verdict_on(outcome).lower(),
+                "conventions": list(outcome.conventions),
+                "tensors": list(map(_as_dict, outcome.comparisons)),
+            }
+            for outcome in self.outcomes
+        ]
+        summary = {"title": self.title, "ok": self.ok, "result": self.verdict.lower()}
+        return summary | {"hints": self.hints, "conventions": self.conventions, "cases": cases}
+
+    def _table(self) -> Table:
+        rows = []
+        for kind in dict.fromkeys(outcome.case.kind for outcome in self.outcomes):
+            outcomes = [outcome for outcome in self.outcomes if outcome.case.kind == kind]
+            verdicts = list(map(self._verdict_on, outcomes))
+            verdict = min(verdicts, key=("FAILED", "inconclusive", "convention", "ok").index)
+            if verdict != "ok":
+                verdict += f" in {verdicts.count(verdict)}"
+            ratio = max(c.ratio for outcome in outcomes for c in outcome.comparisons)
+            rows.append((kind, str(len(outcomes)), verdict, f"{ratio:.2g}"))
+
+        notes, code = list(self._notes()), []
+        if self.failures:
+            smallest = self.failures[0]
+            notes.append(
+                f"{len(self.failures)} of {len(self.outcomes)} cases fail. The smallest is "
+                f"{smallest.case.name}, where {smallest.worst}."
+            )
+            notes += self.hints
+            code = _code_for(smallest)
+        headings = ("kind", "cases", "result", "worst error / allowed")
+        return Table(f"{self.title}: {self.verdict}", headings, rows, notes, code)
+
+    def _notes(self) -> list[str]:
+        notes = []
+        for name in self.conventions:
+            shown = [outcome for outcome in self.outcomes if name in outcome.conventions]
+            case = min((outcome.case for outcome in shown), key=lambda case: case.size)
+            status = "fails, since the check is strict" if self.strict else "is no fault"
+            notes.append(
+                f'The convention "{name}" {status}: {CONVENTIONS[name].difference} ({case}).'
+            )
+        doubtful = [outcome for outcome in self.outcomes if outcome.verdict == "inconclusive"]
+        return notes + [f"In {o.case}, {o.worst.name} {o.worst.problem}." for o in doubtful[:1]]
+
+
+def _as_dict(comparison: Comparison) -> dict[str, Any]:
+    found = {"name": comparison.name, "result": comparison.verdict.lower()}
+    figures: dict[str, Any] = {"problem": comparison.problem} if comparison.problem else {}
+    if comparison.index is not None:
+        figures["index"] = list(comparison.index)
+        for name in ("got", "expected", "error", "allowed", "ratio"):
+            value = getattr(comparison, name)
+            figures[name] = value if math.isfinite(value) else str(value)
+    return found | figures
+
+
+def _code_for(outcome: Outcome) -> list[str]:
+    """Python that runs as it stands, and leaves the case's arguments in `arguments`."""
+    case, backward = outcome.case, not outcome.worst.name.startswith((OUTPUT, "forward"))
+    arrays = [x for x in (*case.inputs, *case.params.values()) if x is not None]
+    small = case.repeats * sum(x.size for x in arrays) <= MOST_WRITTEN_OUT
+    if small and case.layout == "contiguous":
+        names = [*(f"x{i or ''}" for i in range(len(case.inputs))), *case.params]
+        names = [name.replace(".", "_") for name in names]
+        lines = ["import ml_dtypes"] * (case.dtype.name == "bfloat16")
+        lines += ["import numpy as np", "from numpy import inf, nan", ""]
+        lines += [f"{name} = {_literal(x)}" for name, x in zip(names, case.arguments, strict=True)]
+        lines += [f"dy = {_literal(case.dy)}"] * backward
+    else:
+        names = ["*case.arguments"]
+        lines = ["from refnet.testing import list_cases", "", f"cases = {_listing(case)}"]
+        lines += [f"case = next(case for case in cases if case.name == {case.name!r})"]
+        lines += ["dy = case.dy"] * backward
+    names += [f"seed={case.seed}"] * (case.seed is not None)
+    call = f"backward(dy, {', '.join(names)})" if backward else f"forward({', '.join(names)})"
+    return [*lines, f"# {call}: {outcome.worst}"]
+
+
+def _literal(x: Any) -> str:
+    if x is None or isinstance(x, tuple):
+        return "None" if x is None else f"({', '.join(map(_literal, x))})"
+    if x.dtype.name == "bfloat16":
+        return f"np.array({x.astype(float).tolist()}, ml_dtypes.bfloat16)"
+    # NumPy writes the fewest digits that give the same bits.
+    values = np.array2string(x, sys.maxsize, separator=", ", formatter={"all": str})
+    return f"np.array({' '.join(values.split())}, np.{x.dtype})"
+
+
+def _listing(case: Case) -> str:
+    asked = {name: np.asarray(value).tolist() for name, value in case.asked.items()}
+    arguments = [repr(case.layer), repr(case.dtype.name), *[repr(asked)] * bool(asked)]
+    arguments += ["huge=True"] * (case.repeats > 1) + [f"seed={case.draw}"] * bool(case.draw)
+    return f"list_cases({', '.join(arguments)})"
