@@ -9,6 +9,7 @@ from refnet.cuda.runtime.dialect import Buffer, Real, Registers, cuda, device_fu
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.layout import MIN_PER_THREAD, STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.runtime.rows import Row, find_row, load_row, read_scalar, row_at, store_row
+from refnet.cuda.runtime.shares import launch_each, thread_index
 from refnet.cuda.runtime.sorting import first_at_least, sort
 
 __all__ = ["embedding_backward", "embedding_forward"]
@@ -48,6 +49,8 @@ def embedding_backward(dy: DeviceArray, weight: DeviceArray, indices: DeviceArra
     """
     count, cols = dy.shape
     entries, positions = sort(indices)
+    starts = empty((weight.shape[0] + 1,), int64)  # and so stops, one entry on
+    launch_each(_find_starts, starts.size, entries, count, starts)
 
     # One team adds up each entry's rows. So that a popular entry does not hold the rest up, other
     # teams first add each strip of the sorted rows that belongs to a single entry. With strips of
@@ -55,13 +58,20 @@ def embedding_backward(dy: DeviceArray, weight: DeviceArray, indices: DeviceArra
     strip = 1 << (count.bit_length() + 1) // 2
     plan = plan_streaming((count // strip, cols), dy.dtype)
     strip_sums = empty((count // strip, cols), plan.real)
-    args = (dy, entries, positions, strip, strip_sums)
-    plan.launch(_sum_strips, *args, splits=plan.useful_splits)
+    args = (dy, positions, strip, strip_sums)
+    plan.launch(_sum_strips, *args, entries, splits=plan.useful_splits)
 
     dweight = empty_like(weight)
     plan = plan_streaming(weight.shape, dy.dtype)
-    plan.launch(_sum_entries, *args, count, dweight, splits=plan.useful_splits)
+    plan.launch(_sum_entries, *args, starts, dweight, splits=plan.useful_splits)
     return dweight
+
+
+@cuda.jit
+def _find_starts(entries: Buffer, count: int, starts: Buffer) -> None:
+    entry = thread_index()
+    if entry < len(starts):
+        starts[entry] = first_at_least(entry, entries, 0, count)
 
 
 @cache
@@ -70,10 +80,10 @@ def _sum_strips(real: Real, per_thread: int, pack: int) -> Kernel:
     def kernel(
         layout: Layout,
         dy: Buffer,
-        entries: Buffer,
         positions: Buffer,
         strip: int,
         strip_sums: Buffer,
+        entries: Buffer,
     ) -> None:
         row = find_row(layout, pack)
         start, stop = row.number * strip, (row.number + 1) * strip
@@ -97,16 +107,15 @@ def _sum_entries(real: Real, per_thread: int, pack: int) -> Kernel:
     def kernel(
         layout: Layout,
         dy: Buffer,
-        entries: Buffer,
         positions: Buffer,
         strip: int,
         strip_sums: Buffer,
-        count: int,
+        starts: Buffer,
         dweight: Buffer,
     ) -> None:
         row = find_row(layout, pack)
-        start = first_at_least(row.number, entries, 0, count)
-        stop = first_at_least(row.number + 1, entries, start, count)
+        start = read_scalar(starts, row, int64(0))
+        stop = read_scalar(starts, row_at(row, row.number + 1), int64(0))
 
         total = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
