@@ -18,13 +18,11 @@ from refnet.layers.reduction import OPS
 from refnet.layers.registry import LAYERS, create
 from refnet.testing.examples import Labels
 
-_PLAIN = (
-    *("softmax", "log_softmax", "softmax_cross_entropy", "quantile_loss", "layer_norm", "rms_norm"),
-    *("relu", "elu", "sigmoid", "tanh", "silu", "gelu", "dropout"),
-    *("embedding", "linear", "attention", "lstm", "glu", "grn"),
-)
+# One shape does not describe these layers' inputs.
+WITHOUT_WORKLOAD = ("gate_add_norm", "variable_selection", "interpretable_attention", "tft")
+_BUILT_IN = {name for name, cls in LAYERS.items() if cls.__module__.startswith("refnet.layers.")}
 SUITE: dict[str, tuple[str, dict[str, Any]]] = {
-    **{name: (name, {}) for name in _PLAIN},
+    **{name: (name, {}) for name in sorted(_BUILT_IN - {"reduction", *WITHOUT_WORKLOAD})},
     **{f"reduction {op}": ("reduction", {"op": op, "axis": 1}) for op in OPS},
 }
 # The layers that multiply matrices, and about how many square ones a forward pass goes through.
@@ -67,6 +65,9 @@ def workload(
     name: str, shape: Shape, dtype: str, options: dict[str, Any], max_flops: float = math.inf
 ) -> Workload:
     """`shape` is the first input's, or an embedding's output's."""
+    if name in WITHOUT_WORKLOAD:
+        advice = "call it on your own inputs, inside refnet.emulator.profile()"
+        raise ValueError(f"one shape does not describe the inputs of {name}; {advice}")
     if name in STEPS and len(shape) == 2:
         steps = math.gcd(shape[0], STEPS[name])
         shape = (shape[0] // steps, steps, shape[1])

@@ -7,7 +7,7 @@ QUANTILES = (0.1, 0.5, 0.9)
 
 
 def q_risk(forecast: ArrayLike, actual: ArrayLike) -> np.ndarray:
-    """2 * sum(pinball loss) / sum(|actual|), for each of the QUANTILES (Lim et al., equation 26).
+    """2 * sum(pinball loss) / sum(|actual|), for each of the QUANTILES.
 
     At 0.5 it is the mean absolute error, as a share of the mean.
     """

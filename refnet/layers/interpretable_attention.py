@@ -21,7 +21,7 @@ class InterpretableAttentionCache(NamedTuple):
 
 @register("interpretable_attention")
 class InterpretableMultiHeadAttention(Layer):
-    """Attention whose heads share their values and are averaged (Lim et al., equations 13 to 16).
+    """The Temporal Fusion Transformer's attention: the heads share their values, and are averaged.
 
         y = out(mean(attention(query[head](q), key[head](k), value(v))))
 

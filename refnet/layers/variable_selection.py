@@ -25,7 +25,7 @@ class VariableSelectionCache(NamedTuple):
 
 @register("variable_selection")
 class VariableSelectionNetwork(Layer):
-    """A learned, weighted choice among variables (Lim et al., equations 6 to 8).
+    """A learned, weighted choice among variables, from the Temporal Fusion Transformer.
 
         weights = softmax(scorer(x, context))          from all the variables together
         y = sum(weights[v] * transforms[v](x[v]))      over the variables v

@@ -27,6 +27,7 @@ def test_profile():
     ("args", "message"),
     [
         (["profile", "conv"], "expected one of"),
+        (["profile", "tft"], "call it on your own inputs"),
         (["profile", "relu", "--shape", "4,-1"], "should be positive sizes"),
         (["profile", "relu", "--shape", "100000,100000"], "the limit is 16,777,216"),
         (["profile", "linear", "--shape", "1,1000000"], "operations at that size"),

@@ -123,7 +123,8 @@ def test_an_embedding_moves_each_row_once(entries):
     table = entries / 256
     assert 2 <= (forward.bytes_read + forward.bytes_written) / (4 * np.prod(shape)) <= 1.1 * 2
     print("embedding", entries, f"{traffic(backward, shape) / (1 + table):.2f} of the floor")
-    assert backward.arrays["x"].bytes_read <= 1.1 * 4 * np.prod(shape)  # dy, and the strips' sums
+    assert backward.arrays["dy"].bytes_read == 4 * np.prod(shape)
+    # Each thread also asks for its row's position: 8 bytes for every 32, though a warp's coincide.
     assert 1 + table <= traffic(backward, shape) <= 1.5 * (1 + table)
     assert_coalesced(forward, shape)
     assert_coalesced(backward, shape)

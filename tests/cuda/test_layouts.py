@@ -25,10 +25,9 @@ def row_layers(n, axis=-1):
     yield refnet.Reduction("sum", axis, end_axis=axis)
     yield refnet.Reduction("max", axis, end_axis=axis)
     if axis == -1:
-        rng = np.random.default_rng(n)
-        for layer in (refnet.LayerNorm(n), refnet.RMSNorm(n)):
-            layer.load_params({name: rng.normal(size=n) for name in layer.params})
-            yield layer
+        layer, rng = refnet.LayerNorm(n), np.random.default_rng(n)
+        layer.load_params({"weight": rng.normal(size=n), "bias": rng.normal(size=n)})
+        yield layer
 
 
 def check_rows(x, axis, rng):
@@ -73,6 +72,13 @@ def test_middle_axis(shape, rng):
 @pytest.mark.parametrize("rows", [7, 8, 9, 127, 129, 1030])
 def test_rows_around_a_block_and_a_strip(rows, rng):
     check_rows(rng.normal(size=(rows, 5)).astype(np.float32), -1, rng)
+
+
+@pytest.mark.parametrize("shape", [(1030, 1), (9, 257), (9, 8192), (9, 8196), (3, 32_772)])
+def test_rms_norm_in_registers_and_streamed(shape, rng):
+    layer = refnet.RMSNorm(shape[1])
+    layer.load_params({"weight": rng.normal(size=shape[1])})
+    check_parity(layer, rng.normal(size=shape).astype(np.float32)).assert_ok()
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 1023, 1024, 1025, 2049])

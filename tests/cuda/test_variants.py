@@ -25,6 +25,9 @@ from refnet.layers.reduction import OPS
 from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
+EVERY_VARIANT = bool(os.environ.get("REFNET_ALL_VARIANTS"))
+# float64 may use a stack, so the sample is spent on the types that have budgets to keep.
+DTYPES = ["float16", "float32", *(["float64"] if EVERY_VARIANT else [])]
 MODULES = sorted(
     path.stem
     for path in (ROOT / "refnet" / "cuda").rglob("*.py")
@@ -62,7 +65,8 @@ def launch_everything(dtype):
     layer, grads = both_passes(refnet.GLU(8), (4096, 8))
     refnet.SGD(layer, 0.1).step(grads)
     refnet.Adam(layer).step(grads)
-    matmul(*[empty((2048, 2048), dtype)] * 2)
+    for shape in ((2048, 2048), (2, 2048, 2048)):
+        matmul(*[empty(shape, dtype)] * 2)
     for source in ("bool", "uint8", "int64"):
         convert.cast(empty((3,), source), dtype)
     convert.to_labels(empty((3,), dtype), 3, None)
@@ -92,9 +96,10 @@ def test_no_module_with_kernels_is_left_out():
 
 
 @pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("dtype", list(map(np.dtype, DTYPES)), ids=str)
 def test_variants(module, dtype):
     chosen = list(variants(dtype.name)[module])
-    if not os.environ.get("REFNET_ALL_VARIANTS"):
+    if not EVERY_VARIANT:
         chosen = [chosen[dtype.itemsize * 7 % len(chosen)]]
 
     faults = []

@@ -24,7 +24,7 @@ class FusionCache(NamedTuple):
 
 
 class Fusion(Layer):
-    """Lets each future step look back at any step before it (sections 4.5.2 to 4.5.4).
+    """Lets each future step look back at any step before it.
 
     sequence: (batch, history + horizon, width). context: (batch, width) or None.
     y: (batch, horizon, width).

@@ -43,7 +43,7 @@ class InputGroup(Layer):
         self, numbers: Tensor, codes: Any, context: Tensor = None, *, train: bool, seed: int | None
     ) -> tuple[Tensor, InputGroupCache]:
         columns = []
-        if numbers is not None:
+        if self.numeric:
             columns += unstack(self.backend, numbers.reshape(*numbers.shape, 1))
         if codes is not None:
             columns += list(np.moveaxis(codes, -1, 0))
@@ -72,6 +72,22 @@ class InputGroup(Layer):
         return linear + self.selection.flops((*leading, len(self.embeddings), width), context)
 
 
+class NoInputs(Layer):
+    """In place of a past or future group with no variables: each time step's vector is 0."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def forward(self, numbers: Tensor, *unused: Any, **mode: Any) -> tuple[Tensor, None]:
+        return self.backend.zeros((*numbers.shape[:-1], self.width), numbers.dtype), None
+
+    def backward(self, dy: Tensor, cache: None) -> Backward:
+        return (None, None, self.backend.zeros((dy.shape[0], self.width), dy.dtype)), {}
+
+    def flops(self, y: Shape, context: Shape | None) -> int:
+        return 0
+
+
 def _spread(shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    """With no bias a number's vector has a fixed direction, and layer norm keeps only its sign."""
+    """With no bias a number's vector has one direction, and layer norm keeps little but a sign."""
     return rng.uniform(-1, 1, shape)

@@ -16,7 +16,7 @@ class RecurrenceCache(NamedTuple):
 
 
 class Recurrence(Layer):
-    """Tells each time step what came just before it (section 4.5.1).
+    """Tells each time step what came just before it.
 
     One LSTM reads the past, and hands its state to another that reads the future.
 

@@ -14,7 +14,8 @@ from refnet.layers.tft.inputs import InputGroup, InputGroupCache
 class Contexts(NamedTuple):
     """What the static variables tell the other parts: each (batch, width), or all None."""
 
-    selection: Tensor = None
+    past: Tensor = None  # one context steers the selection of both past and future variables
+    future: Tensor = None
     h0: Tensor = None
     c0: Tensor = None
     enrichment: Tensor = None
@@ -26,7 +27,7 @@ class StaticEncoderCache(NamedTuple):
 
 
 class StaticEncoder(Layer):
-    """From the variables that do not change with time, the four contexts (section 4.3)."""
+    """From the variables that do not change with time, the four contexts."""
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class StaticEncoder(Layer):
             GatedResidualNetwork(
                 width, width, width, dropout=dropout, eps=1e-5, affine=True, seed=rng
             )
-            for _ in Contexts._fields
+            for _ in ("selection", "h0", "c0", "enrichment")
         ]
 
     def forward(
@@ -54,12 +55,13 @@ class StaticEncoder(Layer):
             grn.forward(selected, train=train, seed=child_seed(seed, 1 + position))
             for position, grn in enumerate(self.contexts)
         ]
-        vectors, contexts = zip(*results, strict=True)
-        return Contexts(*vectors), StaticEncoderCache(inputs, contexts)
+        (selection, *others), contexts = zip(*results, strict=True)
+        return Contexts(selection, selection, *others), StaticEncoderCache(inputs, contexts)
 
     def backward(self, dy: Contexts, cache: StaticEncoderCache) -> Backward:
+        dvectors = (self.backend.add(dy.past, dy.future), dy.h0, dy.c0, dy.enrichment)
         results = [
-            grn.backward(dy[position], cache.contexts[position])
+            grn.backward(dvectors[position], cache.contexts[position])
             for position, grn in enumerate(self.contexts)
         ]
         dselected = reduce(self.backend.add, (dvector for (dvector,), _ in results))
@@ -69,3 +71,16 @@ class StaticEncoder(Layer):
 
     def flops(self, context: Shape) -> int:
         return self.inputs.flops(context) + sum(grn.flops(context) for grn in self.contexts)
+
+
+class NoStatic(Layer):
+    """In place of the encoder, in a model with no static variables: there are no contexts."""
+
+    def forward(self, *unused: Any, **mode: Any) -> tuple[Contexts, None]:
+        return Contexts(), None
+
+    def backward(self, dy: Contexts, cache: None) -> Backward:
+        return (None, None), {}
+
+    def flops(self, context: Shape) -> int:
+        return 0
