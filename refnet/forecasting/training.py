@@ -10,7 +10,7 @@ from refnet.forecasting.data import CALENDAR, FUTURE_VARIABLES, PAST_VARIABLES, 
 from refnet.forecasting.scores import QUANTILES
 from refnet.layers import checks
 
-STEPS = 800
+STEPS = 500  # longer runs fit the training months better, and October worse
 WARM_UP = 20  # steps over which the learning rate rises, while Adam learns the gradients' sizes
 MAX_NORM = 1.0
 
