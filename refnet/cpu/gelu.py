@@ -40,7 +40,7 @@ def gelu_backward(dy: Array, x: Array, approximate: bool) -> Array:
 
 
 def _near(x: Array) -> Array:
-    return np.minimum(np.maximum(x, -FAR), FAR)
+    return np.clip(x, -FAR, FAR)
 
 
 def _cdf(x: Array, approximate: bool) -> Array:

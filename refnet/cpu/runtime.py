@@ -31,5 +31,4 @@ def row_count(mask: Array, dtype: np.dtype) -> Array:
 
 def erfc(x: Array) -> Array:
     """1 - erf(x), with all its digits in the tail. NumPy has none, so this is Python's."""
-    values = map(math.erfc, x.astype(np.float64).reshape(-1).data)
-    return np.fromiter(values, x.dtype, x.size).reshape(x.shape)
+    return np.fromiter(map(math.erfc, x.ravel().data), x.dtype, x.size).reshape(x.shape)

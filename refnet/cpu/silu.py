@@ -3,7 +3,7 @@
 import numpy as np
 
 from refnet.cpu.runtime import Array
-from refnet.cpu.sigmoid import sigmoid_forward
+from refnet.cpu.sigmoid import sigmoid_backward, sigmoid_forward
 
 __all__ = ["silu_backward", "silu_forward"]
 
@@ -19,10 +19,9 @@ def silu_forward(x: Array) -> Array:
 
 
 def silu_backward(dy: Array, x: Array) -> Array:
-    """dx = dy * sigmoid(x) * (1 + x * sigmoid(-x)), by the product rule.
+    """dx = dy * (x * sigmoid'(x) + sigmoid(x)), by the product rule, with x held within ±FAR.
 
     dy, x, dx: (size,).
     """
-    near = np.minimum(np.maximum(x, -FAR), FAR)
-    slope = (1 + near * sigmoid_forward(-near)) * sigmoid_forward(x)
+    slope = sigmoid_backward(np.clip(x, -FAR, FAR), x) + sigmoid_forward(x)
     return dy * slope

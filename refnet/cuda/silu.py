@@ -7,7 +7,7 @@ from refnet.cuda.runtime.arrays import DeviceArray, empty_like
 from refnet.cuda.runtime.dialect import Buffer, Real, cuda
 from refnet.cuda.runtime.launch import Kernel
 from refnet.cuda.runtime.shares import launch_shares, load_share, store_share
-from refnet.cuda.sigmoid import sigmoid
+from refnet.cuda.sigmoid import sigmoid, sigmoid_slope
 
 __all__ = ["silu_backward", "silu_forward"]
 
@@ -37,7 +37,7 @@ def _forward(real: Real, per_thread: int) -> Kernel:
 
 
 def silu_backward(dy: DeviceArray, x: DeviceArray) -> DeviceArray:
-    """dx = dy * sigmoid(x) * (1 + x * sigmoid(-x)), by the product rule.
+    """dx = dy * (x * sigmoid'(x) + sigmoid(x)), by the product rule, with x held within ±FAR.
 
     dy, x, dx: (size,).
     """
@@ -56,7 +56,7 @@ def _backward(real: Real, per_thread: int) -> Kernel:
         load_share(my_x, x)
         for k in range(per_thread):
             near = min(max(my_x[k], real(-FAR)), real(FAR))
-            slope = (real(1) + near * sigmoid(-near)) * sigmoid(my_x[k])
+            slope = near * sigmoid_slope(my_x[k]) + sigmoid(my_x[k])
             my_dy[k] *= slope
         store_share(dx, my_dy)
 

@@ -83,11 +83,11 @@ def shapes_of(*arrays: Any) -> list[Any]:
 def matching(owner: object, name: str, value: Any, *pattern: int | str | EllipsisType) -> Shape:
     """A shape that fits the pattern. A name stands for any size, and `...` for any first axes."""
     found = shape(owner, name, value)
-    wanted = pattern[1:] if pattern[:1] == (...,) else pattern
-    sizes = found if wanted is pattern else found[-len(wanted) :]
-    if len(sizes) != len(wanted) or any(
-        isinstance(want, int) and size != want for size, want in zip(sizes, wanted, strict=True)
-    ):
+    sizes, wanted = found, pattern
+    if pattern[:1] == (...,):
+        sizes, wanted = found[1 - len(pattern) :], pattern[1:]
+    fits = (isinstance(want, str) or want == size for size, want in zip(sizes, wanted, strict=True))
+    if len(sizes) != len(wanted) or not all(fits):
         expected = str(pattern).replace("'", "").replace("Ellipsis", "...")
         raise ValueError(complaint(owner, name, f"has shape {found}", expected))
     return found

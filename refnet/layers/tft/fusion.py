@@ -48,14 +48,12 @@ class Fusion(Layer):
     def forward(
         self, sequence: Tensor, context: Tensor, history: int, *, train: bool, seed: int | None
     ) -> tuple[Tensor, FusionCache]:
-        seeds = [child_seed(seed, position) for position in range(3)]
-        enriched, enrichment = self.enrichment.forward(
-            sequence, context, train=train, seed=seeds[0]
-        )
+        mode: list[Any] = [{"train": train, "seed": child_seed(seed, n)} for n in range(3)]
+        enriched, enrichment = self.enrichment.forward(sequence, context, **mode[0])
         queries = self._drop_past(enriched, history)
         y, attention = self.attention.forward(queries, enriched, enriched)
-        y, attention_gate = self.attention_gate.forward(y, queries, train=train, seed=seeds[1])
-        y, feed_forward = self.feed_forward.forward(y, train=train, seed=seeds[2])
+        y, attention_gate = self.attention_gate.forward(y, queries, **mode[1])
+        y, feed_forward = self.feed_forward.forward(y, **mode[2])
         y, output_gate = self.output_gate.forward(y, self._drop_past(sequence, history))
         caches = (enrichment, attention, attention_gate, feed_forward, output_gate)
         return y, FusionCache(history, *caches)
@@ -70,13 +68,9 @@ class Fusion(Layer):
         (dsequence, *dcontext), enrichment = self.enrichment.backward(denriched, cache.enrichment)
 
         dsequence = add(dsequence, self._pad_past(dskipped, history))
-        return (dsequence, dcontext[0] if dcontext else None), nested(
-            enrichment=enrichment,
-            attention=attention,
-            attention_gate=attention_gate,
-            feed_forward=feed_forward,
-            output_gate=output_gate,
-        )
+        grads = nested(enrichment=enrichment, attention=attention, attention_gate=attention_gate)
+        grads |= nested(feed_forward=feed_forward, output_gate=output_gate)
+        return (dsequence, dcontext[0] if dcontext else None), grads
 
     def _drop_past(self, sequence: Tensor, history: int) -> Tensor:
         return self.backend.split(sequence, (history, sequence.shape[1] - history))[1]
@@ -88,8 +82,6 @@ class Fusion(Layer):
         return self.backend.concatenate(dpast, dfuture)
 
     def flops(self, sequence: Shape, context: Shape | None, y: Shape) -> int:
-        total = self.enrichment.flops(sequence, context) + self.attention.flops(
-            y, sequence, sequence
-        )
-        total += self.attention_gate.flops(y, y) + self.feed_forward.flops(y)
-        return total + self.output_gate.flops(y, y)
+        total = self.enrichment.flops(sequence, context)
+        total += self.attention.flops(y, sequence, sequence) + self.attention_gate.flops(y, y)
+        return total + self.feed_forward.flops(y) + self.output_gate.flops(y, y)
