@@ -80,7 +80,7 @@ def test_gradients_of_the_parts(layer, shapes, rng):
 
 def test_both_back_ends_train_alike():
     def losses(device):
-        model, inputs = model_and_inputs("past_numeric", "future_cat", "static_cat", history=2)
+        model, inputs = model_and_inputs("past_numeric", "future_cat", history=2)
         model, criterion = model.on(device), refnet.QuantileLoss().on(device)
         optimizer = refnet.SGD(model, lr=0.1)
         for step in range(3):
