@@ -44,7 +44,10 @@ class Candidate:
         if self.framework not in FRAMEWORKS:
             raise ValueError(f"framework is {self.framework!r}; expected 'numpy' or 'torch'")
         if self.framework == "torch":
-            to_torch(np.zeros(1), self.device)  # a missing PyTorch or device is no case's fault
+            try:  # a missing PyTorch or device is no case's fault
+                to_torch(np.zeros(1), self.device)
+            except (RuntimeError, AssertionError) as error:
+                raise ValueError(f"device is {self.device!r}, and PyTorch says: {error}") from error
         elif self.device is not None:
             raise ValueError(f"device is {self.device!r}; expected None, or framework='torch'")
 

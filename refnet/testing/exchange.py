@@ -123,6 +123,8 @@ def _outcomes(
                 got[name] = read_result(folder, f"{case.name}/{result['stem']}", shape, case.dtype)
             except UnusableFile as error:
                 faults.append(failure(name, f"cannot be judged: {error}"))
+        if not expected:
+            raise ValueError(f"{case.name} lists no result")
         yield judge_case(case, precision, expected, got, faults)
 
 

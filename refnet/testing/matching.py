@@ -22,7 +22,7 @@ from refnet.testing.reference import Reference, reference, reference_within
 from refnet.testing.report import Report
 from refnet.testing.tensors import to_host
 
-BLOCK = 2**19  # elements of input at a time, where the rows do not depend on each other
+BLOCK = 2**21  # elements of input at a time, where the rows do not depend on each other
 
 
 def assert_matches(
@@ -69,7 +69,7 @@ def assert_matches(
     ]
     Report("; ".join([title, *differences]), comparisons).assert_ok()
     cautions = [f"{c.name} {c.problem}" for c in comparisons if c.problem == TOO_WIDE]
-    for caution in [*(f"the result differs in {text}" for text in differences), *cautions]:
+    for caution in [f"the result differs in {text}" for text in differences] or cautions:
         warnings.warn(f"assert_matches: {caution}", stacklevel=2)
 
 

@@ -1,21 +1,22 @@
 """What a layer should give, element by element, and how far from that a correct result may be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-import refnet.testing.tracking.functions  # noqa: F401 (it fills the table of known functions)
-from refnet.layers.backends import CPU, CpuBackend, Function, Tensor
+from refnet.layers.backends import CPU, CpuBackend
 from refnet.layers.base import Layer
 from refnet.layers.linear import Linear
 from refnet.layers.reduction import Reduction
 from refnet.testing.passes import gradients_of, map_outputs, named_outputs
 from refnet.testing.precision import Precision, is_float, underflow, unit_roundoff
 from refnet.testing.tracking.array import Tracked, stored
+from refnet.testing.tracking.backend import NudgingBackend, TrackingBackend
 from refnet.testing.tracking.rules import MARGIN, Tracker
-from refnet.testing.tracking.stand_ins import with_stand_ins
+
+DEEP = 24  # stored results of a forward pass, twice a GRN's; a backward pass adds about twice that
+PAIRS = 3  # of nudged runs
 
 LOST_TRACK = (
     "may be allowed too little: the layer makes a plain array, as np.asarray does, and rounding "
@@ -33,39 +34,6 @@ class Expected(NamedTuple):
 Reference = dict[str, Expected]
 
 
-class TrackingBackend(CpuBackend):
-    """The third back end: `refnet.cpu` on tracked arrays, rounded wherever a layer stores one."""
-
-    array_types: Any = (Tracked, *CpuBackend.array_types)
-
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-
-    def adopt(self, value: Any) -> Tensor | None:
-        return value if isinstance(value, Tracked) else None
-
-    def asarray(self, array: Tensor, dtype: DTypeLike) -> Tensor:
-        if np.dtype(dtype).kind != "f":
-            return CPU.asarray(array, dtype)
-        if isinstance(array, Tracked):
-            return array
-        exact = Tracked(self._tracker, CPU.asarray(array, np.float64))
-        precision = self._tracker.precision
-        return stored(exact, max(precision.storage, precision.compute, key=unit_roundoff))
-
-    def to_labels(self, *args: Any) -> None:
-        """None sends labels to the host's check, which is where they already are."""
-
-    def _wrap(self, function: Function) -> Function:
-        return super()._wrap(with_stand_ins(function))
-
-    def _narrow(self, value: Any, storage: np.dtype) -> Any:
-        precision = self._tracker.precision
-        if isinstance(value, Tracked) and precision.storage != precision.compute:
-            return stored(value, precision.storage)
-        return value
-
-
 def reference(
     layer: Layer,
     inputs: tuple[Any, ...],
@@ -78,12 +46,39 @@ def reference(
 ) -> Reference:
     """The outputs and, unless `dy` is None, the gradients, with tolerances from running error."""
     tracker = Tracker(precision, _sums_its_inputs(layer), absolute_tails, accurate_logs)
+
+    def run(backend: TrackingBackend) -> Reference:
+        return _run(
+            layer, backend, inputs, dy, lambda x: _expected(backend.asarray(x, float)), options
+        )
+
     backend = TrackingBackend(tracker)
+    expected = run(backend)
+    if backend.steps <= DEEP * (1 if dy is None else 3):
+        return expected
+    # In opposite pairs, so that a kink on either side of a value is found.
+    nudged = (NudgingBackend(tracker, seed, sign) for seed in range(PAIRS) for sign in (1, -1))
+    return _tightened(expected, map(run, nudged))
 
-    def expect(result: Any) -> Expected:
-        return _expected(backend.asarray(result, np.float64))
 
-    return _run(layer, backend, inputs, dy, expect, options)
+def _tightened(expected: Reference, nudged: Iterable[Reference]) -> Reference:
+    """Running error sees no cancellation, and overstates by a factor at every layer.
+
+    Through a deep network it would come to allow anything. The spread of nudged runs does not.
+    """
+    spreads: dict[str, Any] = dict.fromkeys(expected, 0.0)
+    with np.errstate(all="ignore"):
+        for run in nudged:
+            for name, (value, *_) in expected.items():
+                spreads[name] = np.fmax(spreads[name], np.abs(run[name].value - value))
+
+        def tighter(name: str) -> np.ndarray:
+            spread = spreads[name]
+            typical = np.sqrt(np.square(spread).sum() / max(spread.size, 1))  # for an unlucky few
+            # What a nudged run still tracks at its end is a floor, and any arithmetic in NumPy.
+            return np.fmin(expected[name].allowed, MARGIN * (spread + typical) + run[name].allowed)
+
+        return {name: expected[name]._replace(allowed=tighter(name)) for name in expected}
 
 
 def scaled(x: np.ndarray, factor: float, precision: Precision) -> Expected:

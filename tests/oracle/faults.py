@@ -12,7 +12,7 @@ from tests.oracle.correct import ROWS, F, padded, pairwise, peak_of
 class Fault(NamedTuple):
     layer: str
     functions: tuple  # forward, and backward or None
-    hint: str  # some words of the first hint
+    hint: str  # some words of what the report suggests
     options: dict = {}  # noqa: RUF012
 
 
@@ -180,13 +180,15 @@ FAULTS = {
     ),
     "dropout without the scale": Fault("dropout", ok.dropout(scale=1), "0.5 times"),
     "dropout that keeps with probability p": Fault(
-        "dropout", ok.dropout(0.9, scale=1 / 0.9), "", {"p": 0.1}
+        "dropout", ok.dropout(0.9, scale=1 / 0.9), "p is 0.1", {"p": 0.1}
     ),
     "dropout that ignores the seed": Fault(
         "dropout", (ok.dropout(draw=lambda seed, shape: fresh.random(shape))[0], None), "seed"
     ),
     "dropout with one mask for all rows": Fault(
-        "dropout", ok.dropout(draw=lambda seed, s: np.random.default_rng(seed).random(s[-1])), ""
+        "dropout",
+        ok.dropout(draw=lambda seed, s: np.random.default_rng(seed).random(s[-1])),
+        "p is 0.5",
     ),
     "dropout with another mask on the way back": Fault(
         "dropout",

@@ -33,6 +33,10 @@ FAMILIES: dict[str, Callable[[Brief], Iterator[Draft]]] = {
     "lstm": products.lstm,
     "glu": composites.glu,
     "grn": composites.grn,
+    "gate_add_norm": composites.gate_add_norm,
+    "variable_selection": composites.variable_selection,
+    "interpretable_attention": composites.interpretable_attention,
+    "tft": composites.tft,
 }
 
 
@@ -60,13 +64,15 @@ def list_cases(
         skipped.add("huge")
 
     brief = Brief(layer, dict(options or {}), float_type(dtype), seed)
+    widest = np.inf if max_width is None else max_width
     cases: list[Case] = []
     names: Counter[str] = Counter()
+    brief.check_options()
     for draft in FAMILIES.get(layer, simple.any_layer)(brief):
         shape = next(x.shape for x in draft.inputs if x is not None)
         name = f"{draft.kind}-{'x'.join(map(str, shape))}"
         names[name] += 1  # before filtering, so that a name always means the same case
-        if skipped.isdisjoint({draft.kind, *draft.tags}) and draft.width <= (max_width or np.inf):
+        if skipped.isdisjoint({draft.kind, *draft.tags}) and draft.width <= widest:
             cases += _finished(draft, name + f"-{names[name]}" * (names[name] > 1), brief)
     if not cases:
         raise ValueError(f"no case of {layer} is left with these options, skip and max_width")

@@ -35,6 +35,19 @@ class Brief:
     dtype: np.dtype
     seed: int
 
+    def check_options(self) -> None:
+        """Have the constructor judge them, with stand-ins for the sizes, before any is used."""
+        cls = LAYERS[self.layer]
+        parameters = inspect.signature(cls).parameters
+        if not cls.__module__.startswith("refnet."):
+            return  # the options of a user's layer are complete, and meet it in the first case
+        if unknown := [name for name in self.options if name not in parameters]:
+            expected = f"some of {', '.join(parameters)}" if parameters else "none"
+            raise TypeError(f"{cls.__name__} has no option {unknown[0]!r}; expected {expected}")
+        sizes = {name: 2 for name, p in parameters.items() if p.default is p.empty}
+        variables = {"future_numeric": 1} if self.layer == "tft" else {}
+        cls(**{**sizes, **variables, **self.options})
+
     def option(self, name: str) -> Any:
         """The user's choice, or the layer's default; None for a size that is ours to pick."""
         parameter = inspect.signature(LAYERS[self.layer]).parameters[name]

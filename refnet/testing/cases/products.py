@@ -37,7 +37,7 @@ def embedding(brief: Brief) -> Iterator[Draft]:
 
     def draft(kind: str, shape: tuple[int, ...], entries: int, dim: int) -> Draft:
         entries, dim = given_entries or entries, given_dim or dim
-        indices = brief.rng(kind, shape, dim).permutation(np.prod(shape)) % entries
+        indices = brief.rng(kind, shape, dim).permutation(np.prod(shape)) % min(entries, 999)
         sizes = {"num_embeddings": entries, "embedding_dim": dim}
         return Draft(kind, dim, (entries - 1 - indices.reshape(shape),), sizes)
 

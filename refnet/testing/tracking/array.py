@@ -153,6 +153,9 @@ def _apply(ufunc: Any, tracker: Tracker, *args: Any) -> Any:
     if ufunc(*(np.ones((1, 1), np.asarray(plain(x)).dtype) for x in args)).dtype.kind != "f":
         return ufunc(*plain(args))
     operands = [track(tracker, x) for x in args]
+    is_one = [isinstance(x, int | float) and x == 1 for x in args]
+    if (ufunc is np.multiply and any(is_one)) or (ufunc is np.divide and is_one[1]):
+        return operands[not is_one[1]].moved(np.copy)  # as a default coefficient does: nothing
     if ufunc is not np.matmul:
         return Tracked(tracker, *rules.elementwise(tracker, ufunc, *(x.pair for x in operands)))
     if tracker.precision.storage.itemsize == 2:  # tensor cores take their operands as stored

@@ -13,6 +13,7 @@ from refnet.testing.precision import TF32_UNIT, Precision, rounding, unit_roundo
 MARGIN = 4  # a result may be this many errors from the reference
 USELESS_ALLOWANCE = 0.01  # of the sum of a sum's magnitudes
 BLOCK = 128  # the longest run that a blocked sum adds in order, until n passes BLOCK²
+PRODUCT_ROWS = 512
 CHUNK = 2**14  # elements at a time, so that the temporaries stay in the cache
 
 _EXACT = {"absolute", "fabs", "negative", "positive", "sign", "floor", "ceil", "rint", "copysign"}
@@ -117,7 +118,20 @@ def summed(tracker: Tracker, terms: Pair, add_up: Callable[[Any], Any], n: Any) 
 
 
 def product(tracker: Tracker, a: Pair, b: Pair) -> Pair:
-    """A matrix product. Its operands' errors add as independent ones do, unless they are alike."""
+    """A matrix product, some rows at a time, since the errors take several more products."""
+    if min(a.value.ndim, b.value.ndim) < 2 or a.value.shape[-2] <= PRODUCT_ROWS:
+        return _product_of_rows(tracker, a, b)
+    batch = np.broadcast_shapes(a.value.shape[:-2], b.value.shape[:-2])
+    result = Pair(*np.empty((2, *batch, a.value.shape[-2], b.value.shape[-1])))
+    for start in range(0, a.value.shape[-2], PRODUCT_ROWS):
+        rows = np.s_[..., start : start + PRODUCT_ROWS, :]
+        part = Pair(a.value[rows], a.error[rows])
+        result.value[rows], result.error[rows] = _product_of_rows(tracker, part, b)
+    return result
+
+
+def _product_of_rows(tracker: Tracker, a: Pair, b: Pair) -> Pair:
+    """The operands' errors add as independent ones do, unless they are alike."""
     total, magnitude = a.value @ b.value, np.abs(a.value) @ np.abs(b.value)
     terms = [_summation_allowance(tracker, a.value.shape[-1], total, magnitude, [a.value, b.value])]
 

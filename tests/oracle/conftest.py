@@ -1,0 +1,20 @@
+from functools import cache
+
+import pytest
+
+from refnet.testing import list_cases, oracle
+
+
+@cache
+def _cases(layer, options, seed):
+    return list_cases(layer, options=dict(options), seed=seed)
+
+
+_expected_of = cache(oracle.expected_of)
+
+
+@pytest.fixture
+def shared_cases(monkeypatch):
+    """`list_cases`, remembering the cases and their references: many candidates share them."""
+    monkeypatch.setattr(oracle, "expected_of", _expected_of)
+    return lambda layer, options, seed=0: _cases(layer, tuple(options.items()), seed)

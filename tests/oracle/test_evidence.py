@@ -1,0 +1,24 @@
+"""Every planted fault is caught, and no correct variant is. benchmarks/oracle.py has more seeds."""
+
+import pytest
+
+from refnet.testing import check_implementation
+from tests.oracle.correct import VARIANTS
+from tests.oracle.faults import FAULTS
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
+    layer, functions, hint, options = FAULTS[name]
+    report = check_implementation(layer, *functions, cases=shared_cases(layer, options))
+    assert report.verdict == "FAILED"
+    assert not any("raised" in outcome.worst.problem for outcome in report.failures)
+    assert hint in " ".join([*report.hints, report.failures[0].worst.problem])
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_correct_variant_passes_even_when_strict(name, shared_cases):
+    layer, options, functions = VARIANTS[name]
+    narrow = [c for seed in (1, 2) for c in shared_cases(layer, options, seed) if c.size < 200]
+    cases = shared_cases(layer, options) + narrow
+    check_implementation(layer, *functions, cases=cases, strict=True).assert_ok()
