@@ -49,7 +49,7 @@ def check_parity(
     results = {"cpu": both_passes(cpu, inputs, dy, **options)}
     with sanitize():
         y, cache = cuda.forward(*inputs, **options)
-        results["cuda"] = finish_passes(cuda, len(inputs), y, cache, dy)
+        results["cuda"] = finish_passes(cuda, inputs, y, cache, dy)
 
     def verdict(name: str, device: str) -> Comparison:
         label, got = f"{name} on {device}", results[device].get(name)

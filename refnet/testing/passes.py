@@ -80,23 +80,25 @@ def rows_are_independent(layer: Layer, inputs: tuple[Any, ...]) -> bool:
 
 def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) -> Results:
     """The output and every gradient, on the host."""
-    return finish_passes(layer, len(inputs), *layer.forward(*inputs, **options), dy)
+    return finish_passes(layer, inputs, *layer.forward(*inputs, **options), dy)
 
 
-def finish_passes(layer: Layer, input_count: int, y: Any, cache: Any, dy: Any) -> Results:
+def finish_passes(layer: Layer, inputs: tuple[Any, ...], y: Any, cache: Any, dy: Any) -> Results:
     results = named_outputs(map_outputs(np.array, y))
     if map_outputs(np.shape, y) != map_outputs(np.shape, dy):
         return results  # a backward pass would only raise, and hide this
-    gradients = gradients_of(layer, input_count, dy, cache)
+    gradients = gradients_of(layer, inputs, dy, cache)
     return results | {name: np.array(gradient) for name, gradient in gradients.items()}
 
 
-def gradients_of(layer: Layer, input_count: int, dy: Any, cache: Any) -> dict[str, Any]:
+def gradients_of(layer: Layer, inputs: tuple[Any, ...], dy: Any, cache: Any) -> dict[str, Any]:
     dinputs, grads = layer.backward(dy, cache)
-    if not isinstance(dinputs, tuple | list) or len(dinputs) != input_count:
+    # A None at the end is an input left out, which needs no entry.
+    given = max((i + 1 for i, x in enumerate(inputs) if x is not None), default=0)
+    if not isinstance(dinputs, tuple | list) or not given <= len(dinputs) <= len(inputs):
         raise TypeError(
             f"{type(layer).__name__}: backward must return a tuple with one entry for each of the "
-            f"{input_count} inputs (None for labels), and then a dict"
+            f"{len(inputs)} inputs (None for labels), and then a dict"
         )
     named = {input_gradient(i): dx for i, dx in enumerate(dinputs) if dx is not None}
     return named | {param_gradient(name): grad for name, grad in grads.items()}

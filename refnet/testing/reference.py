@@ -133,7 +133,7 @@ def _run(
         y, cache = twin.forward(*map(widened, inputs), **options)
         results = {name: expect(part) for name, part in named_outputs(y).items()}
         if dy is not None:
-            gradients = gradients_of(twin, len(inputs), map_outputs(widened, dy), cache)
+            gradients = gradients_of(twin, inputs, map_outputs(widened, dy), cache)
             results |= {name: expect(gradient) for name, gradient in gradients.items()}
     return results
 

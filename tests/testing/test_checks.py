@@ -264,3 +264,7 @@ def test_several_outputs_and_an_absent_input(right):
     names = [c.name for c in check_parity(Fork(), None, X).comparisons if c.ok]
     assert names[1::2] == ["output 0 on cuda", "output 1 on cuda", "d input 1 on cuda"]
     assert check_gradients(Fork(), None, X).ok == right
+
+
+def test_a_state_that_is_none_is_left_out():
+    check_gradients(refnet.LSTM(3, 2, seed=0), X[None], None, None).assert_ok()
