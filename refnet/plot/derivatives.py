@@ -49,7 +49,7 @@ def gradient_check(
 ) -> Axes:
     """How far each named gradient is from finite differences, at each size of step.
 
-    A right gradient makes a V, between rounding on the left and curvature on the right. A wrong
+    A correct gradient makes a V, between rounding on the left and curvature on the right. A wrong
     one makes a plateau.
     """
     ax = style.axes(ax)

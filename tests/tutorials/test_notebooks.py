@@ -1,0 +1,92 @@
+"""The notebooks as they are committed. `python tutorials/run.py` executes them."""
+
+import ast
+import json
+import re
+
+import pytest
+
+import refnet
+from refnet import datasets, emulator, forecasting, plot, testing
+from tutorials import run
+from tutorials.course import exercise
+
+INDEX = (run.FOLDER / "README.md").read_text("utf-8")
+
+
+@pytest.fixture(params=run.NOTEBOOKS, ids=lambda path: path.stem)
+def notebook(request):
+    return json.loads(request.param.read_text("utf-8"))
+
+
+def sources(notebook, kind):
+    return [run.text_of(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == kind]
+
+
+def test_the_index_lists_every_notebook_in_order():
+    assert re.findall(r"^\| \[.*?\]\((.*?)\)", INDEX, re.M) == [p.name for p in run.NOTEBOOKS]
+    assert run.NOTEBOOKS
+
+
+def test_it_is_executed_small_and_clean(notebook):
+    assert list(run.blemishes(notebook)) == []
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    printed = "".join(map(run.printed, notebook["cells"]))
+    assert "Kernels run on" in printed
+    assert "simulator" not in printed
+
+
+def test_its_exercises_have_solutions(notebook):
+    solved = [ast.parse(code).body for code in run.solved_exercises(notebook)]
+    assert len(solved) >= 2
+    assert all(len(statements) > 1 for statements in solved)
+
+
+def test_its_links_lead_somewhere(notebook):
+    prose = re.sub(r"`.*?`", "", "\n".join([INDEX, *sources(notebook, "markdown")]))
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (run.FOLDER / link).exists()] == []
+
+
+def test_it_imports_only_public_names(notebook):
+    packages = (datasets, emulator, forecasting, plot, testing)
+    public = {package.__name__: package.__all__ for package in packages}
+    public["refnet"] = [*refnet.__all__, *(name.removeprefix("refnet.") for name in public)]
+    for node in ast.walk(ast.parse("\n".join(sources(notebook, "code")))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("refnet"):
+            assert {name.name for name in node.names} <= set(public[node.module])
+        if isinstance(node, ast.Attribute):
+            assert not re.match("_[a-z]", node.attr)
+
+
+def stream(text, name="stdout"):
+    return {"outputs": [{"output_type": "stream", "name": name, "text": [text]}]}
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"execution_count": None}, "not executed"),
+        ({"source": ["#" * run.MAX_BYTES]}, "the limit is"),
+        ({"source": ["with exercise():\n", "    pass"]} | stream("Solved."), "passes unsolved"),
+        (stream("careful", "stderr"), "a warning"),
+        (stream("10%\r20%"), "control characters"),
+        (stream("at /home/me/kernel.py"), "local path"),
+    ],
+)
+def test_blemishes_are_found(change, complaint):
+    cell = {"cell_type": "code", "execution_count": 1, "source": [], "outputs": []}
+    (found,) = run.blemishes({"cells": [cell | change]})
+    assert complaint in found
+
+
+def test_an_exercise_reports_and_lets_only_real_errors_through(capsys):
+    for error in (NotImplementedError(), AssertionError("Too large.")):
+        with exercise():
+            raise error
+    with exercise():
+        pass
+    assert capsys.readouterr().out == "Not solved yet.\nNot solved yet. Too large.\nSolved.\n"
+    with pytest.raises(NameError), exercise():
+        raise NameError
