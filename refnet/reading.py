@@ -36,7 +36,8 @@ class Listing:
 
         # Notebooks centre or right-align tables, and some have a dark background.
         look = "text-align:left; vertical-align:top; background:#f8f8f8; color:#000"
-        wrapped = "white-space:pre-wrap; background:none; color:#000; margin:0; font-size:12px"
+        wrapped = "white-space:pre-wrap; word-break:normal; overflow-wrap:anywhere; margin:0; "
+        wrapped += "background:none; color:#000; font-family:monospace; font-size:12px"
         formatter = HtmlFormatter(noclasses=True, nobackground=True, prestyles=wrapped)
 
         def tr(tag: str, cells: list[str]) -> str:

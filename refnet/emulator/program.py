@@ -1,5 +1,6 @@
 """A kernel as the emulator sees it: one list of instructions, with every call written out."""
 
+import linecache
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +28,13 @@ Origin = tuple[Line, ...]  # an instruction's line of Python, then the lines tha
 
 
 def describe(origin: Origin) -> str:
-    return ", called from ".join(f"{file}:{number}" for file, number in origin) or "an unknown line"
+    return ", called from ".join(map(_place, origin)) or "an unknown line"
+
+
+def _place(line: Line) -> str:
+    """A notebook's cell has a made-up file name, so its lines are better known by their code."""
+    code = "" if Path(line.file).exists() else linecache.getline(*line).strip()
+    return f"line {line.number} `{code}`" if code else f"{line.file}:{line.number}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,5 @@
 """Writing and launching kernels of your own, with one source for every executor."""
 
-import linecache
-import os
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,7 +77,7 @@ class Launcher:
 
 def _run_on_emulator(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
     """The emulator's device arrays are host memory already. A GPU's go out and come back."""
-    from refnet.emulator import KernelError, emulate
+    from refnet.emulator import emulate
 
     copies: dict[int, tuple[Buffer, np.ndarray]] = {}
 
@@ -92,10 +89,7 @@ def _run_on_emulator(kernel: Kernel, configuration: tuple[Any, ...], args: tuple
             _, flat = copies.setdefault(id(buffer), (buffer, buffer.copy_to_host()))
         return _shaped(flat, arg)
 
-    try:
-        emulate(kernel)[configuration](*_each(on_host, args))
-    except KernelError as error:
-        raise KernelError(_quote_cells(str(error))) from None
+    emulate(kernel)[configuration](*_each(on_host, args))
     for buffer, flat in copies.values():
         buffer.copy_to_device(flat)
 
@@ -124,15 +118,3 @@ def _each(convert: Callable[[Any], Any], args: tuple[Any, ...]) -> tuple[Any, ..
 def _shaped(flat: Buffer, array: DeviceArray) -> Buffer:
     # The buffer of an empty array has one element, which must not show.
     return flat[: array.size].reshape(array.shape or (1,))
-
-
-def _quote_cells(message: str) -> str:
-    """A notebook's cell has a made-up file name, so its lines are better known by their code."""
-
-    def quoted(place: re.Match[str]) -> str:
-        return f"line {place[2]} `{linecache.getline(place[1], int(place[2])).strip()}`"
-
-    for file in list(linecache.cache):
-        if f"{file}:" in message and not os.path.exists(file):
-            message = re.sub(rf"({re.escape(file)}):(\d+)", quoted, message)
-    return message
