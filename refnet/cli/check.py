@@ -14,6 +14,7 @@ from refnet.cli.terminal import LayerOptions, fail, parse_options, progress_bar
 from refnet.testing import check_implementation, list_cases
 
 WHERE = "module:function, or file.py:function."
+STATED = "In place of the computed tolerance."
 
 
 def check(
@@ -29,6 +30,8 @@ def check(
     skip: shared.Skip = None,
     max_width: shared.MaxWidth = None,
     huge: Annotated[bool, typer.Option("--huge", help="Add over 2³¹ elements.")] = False,
+    rtol: Annotated[float | None, typer.Option(help=STATED)] = None,
+    atol: Annotated[float | None, typer.Option(help=STATED)] = None,
     strict: shared.Strict = False,
     as_json: shared.Json = False,
 ) -> None:
@@ -51,6 +54,8 @@ def check(
                     device=device,
                     cases=progress.track(cases, description="checking"),
                     strict=strict,
+                    rtol=rtol,
+                    atol=atol,
                 )
         except (TypeError, ValueError, ImportError) as error:
             fail(str(error))

@@ -19,7 +19,9 @@ def export(
     summation: shared.Summation = "sequential",
     skip: shared.Skip = None,
     max_width: shared.MaxWidth = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite an earlier export.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an earlier export, and delete its results.")
+    ] = False,
 ) -> None:
     """Write a layer's cases as .npy files, for a program in any language."""
     try:

@@ -6,6 +6,7 @@ import typer
 from refnet.cli import oracle_options as shared
 from refnet.cli.terminal import fail
 from refnet.testing import exchange
+from refnet.testing.passes import is_gradient
 from refnet.testing.stored_arrays import UnusableFile
 
 
@@ -22,4 +23,7 @@ def verify(
         report = exchange.verify(folder, forward_only, strict)
     except (UnusableFile, OSError) as error:
         fail(str(error))
+    gradients = [c for o in report.outcomes for c in o.comparisons if is_gradient(c.name)]
+    if gradients and all(c.problem.endswith("is missing") for c in gradients):
+        typer.echo("There are no gradients. If none are meant, give --forward-only.", err=True)
     shared.finish(report, as_json)

@@ -1,7 +1,9 @@
 """Calling someone's functions on a case. Whatever they do wrong is recorded, and never raised."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from refnet.testing import masks
 from refnet.testing.cases import Case
 from refnet.testing.comparison import Comparison, failure
 from refnet.testing.passes import (
+    BACKWARD,
+    FORWARD,
     Results,
     input_gradient,
     map_outputs,
@@ -38,8 +42,8 @@ class Candidate:
     device: Any
 
     def __post_init__(self) -> None:
-        for name, function in (("forward", self.forward), ("backward", self.backward)):
-            if not callable(function) and (name, function) != ("backward", None):
+        for name, function in ((FORWARD, self.forward), (BACKWARD, self.backward)):
+            if not callable(function) and (name, function) != (BACKWARD, None):
                 raise TypeError(f"{name} is {function!r}; expected a function")
         if self.framework not in FRAMEWORKS:
             raise ValueError(f"framework is {self.framework!r}; expected 'numpy' or 'torch'")
@@ -52,15 +56,19 @@ class Candidate:
             raise ValueError(f"device is {self.device!r}; expected None, or framework='torch'")
 
     def answer(self, case: Case) -> Answers:
-        answers, step = Answers(), "forward"
+        answers, step = Answers(), FORWARD
         try:
             with np.errstate(all="ignore"):
                 y, arguments = self._go_forward(case, answers)
-                step = "backward"
+                step = BACKWARD
                 if case.dy is not None:
                     self._go_backward(case, y, arguments, answers)
         except (Exception, SystemExit) as error:
-            answers.faults.append(failure(step, f"raised {type(error).__name__}: {error}"))
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}:{frame.lineno}"
+            answers.faults.append(
+                failure(step, f"raised {type(error).__name__}: {error} ({place})")
+            )
         return answers
 
     def _go_forward(self, case: Case, answers: Answers) -> tuple[Any, list[Any]]:
@@ -70,7 +78,7 @@ class Candidate:
         outputs = tuple(y) if isinstance(y, list) and isinstance(case.dy, tuple) else y
         for name, output in named_outputs(outputs).items():
             _keep(name, output, case, answers)
-        _check_unchanged("forward", arguments, case, answers)
+        _check_unchanged(FORWARD, arguments, case, answers)
 
         if case.kind == "seed":
             for name, step in ((masks.AGAIN, 0), (masks.RESEEDED, 1)):
@@ -83,9 +91,9 @@ class Candidate:
         if self.backward is not None:
             arguments = list(map(self._given, case.arguments))
             gradients = self.backward(dy, *arguments, **_seed(case))
-            _check_unchanged("backward", arguments, case, answers)
+            _check_unchanged(BACKWARD, arguments, case, answers)
             if not _same_bits(tuple(named_outputs(dy).values()), named_outputs(case.dy).values()):
-                answers.faults.append(failure("backward", "changed dy"))
+                answers.faults.append(failure(BACKWARD, "changed dy"))
         elif all(getattr(part, "requires_grad", False) for part in named_outputs(y).values()):
             if answers.faults or map_outputs(np.shape, dy) != map_outputs(np.shape, y):
                 return  # autograd would only raise, and hide the cause
@@ -98,9 +106,7 @@ class Candidate:
         gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
         if len(gradients) != len(names):
             expected = f"a tuple of {len(names)}, one for each argument after dy (None for labels)"
-            answers.faults.append(
-                failure("backward", f"gave {len(gradients)}; expected {expected}")
-            )
+            answers.faults.append(failure(BACKWARD, f"gave {len(gradients)}; expected {expected}"))
             return
         for name, gradient in zip(names, gradients, strict=True):
             if gradient is not None:

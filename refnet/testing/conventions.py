@@ -129,7 +129,7 @@ class Convention(NamedTuple):
 
 CONVENTIONS = {  # the first replaces the tolerances, and so must come before the others
     "tails": Convention(
-        "a value in a flat tail has absolute accuracy only, as when sigmoid(-18) gives 0",
+        "a value or slope near 0 has absolute accuracy only, as when sigmoid(-18) gives 0",
         WITH_TAILS,
         _absolute_tails,
     ),

@@ -6,7 +6,7 @@ import numpy as np
 
 from refnet.testing.cases.kinds import KINDS
 from refnet.testing.outcomes import Outcome
-from refnet.testing.passes import OUTPUT
+from refnet.testing.passes import is_gradient
 
 Outcomes = Sequence[Outcome]
 
@@ -19,18 +19,21 @@ A_LITTLE = 0.01  # a relative error up to this may be rounding in a narrower typ
 _FIRST = ["large-mean", "tiny", "overflow", "negative", "positive", "offset", "ties", "large-sum"]
 _LAST = ["constant", "rank", "long-sum", "many-rows"]
 _SUSPECTS = [*_FIRST, *(kind for kind in KINDS if kind not in ["random", *_FIRST, *_LAST]), *_LAST]
+# The usual cause of these leaves no digit right, so a small error has another.
+_RUINOUS = {"overflow", "negative", "positive", "repeats", "many-rows"}
+_WITH_PRODUCTS = {"linear", "attention", "lstm", "glu", "grn"}
 
 
 def likely_causes(outcomes: Outcomes) -> list[str]:
     failed = _failed(outcomes)
-    if not failed:
-        return []
+    if not failed or len({outcome.case.kind for outcome in outcomes}) == 1:
+        return []  # with one kind of case there is nothing to contrast
     ordinary = [outcome for outcome in outcomes if outcome.case.kind == "random"]
     hint = _by_width(failed, ordinary) or _by_kind(outcomes, ordinary) or _by_error(ordinary)
     hints = [hint] if hint else []
 
     wrong = dict.fromkeys(c.name for o in failed for c in o.comparisons if c.verdict == "FAILED")
-    if not any(name.startswith((OUTPUT, "forward", "the mask")) for name in wrong):
+    if all(map(is_gradient, wrong)):
         hints.append(f"The forward pass is right: what fails is {', '.join(wrong)}.")
     return hints
 
@@ -59,9 +62,15 @@ def _by_width(failed: Outcomes, ordinary: Outcomes) -> str:
             f"It fails only on rows wider than {max(narrower):,}: must one block or tile hold the "
             f"whole row? If that is a known limit, give max_width={max(narrower)}."
         )
+    measured = any(outcome.worst.index is not None for outcome in failed)
     for tile in (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024):
         whole = [outcome for outcome in ordinary if outcome.case.width % tile == 0]
-        if len(whole) > 2 and all(width % tile for width in bad) and max(bad) > 4 * tile:
+        if (
+            measured
+            and len(whole) > 2
+            and all(width % tile for width in bad)
+            and max(bad) > 4 * tile
+        ):
             return (
                 f"It fails only when the width is not a multiple of {tile}: is the end of a row "
                 "left out, or are the padding lanes counted?"
@@ -77,7 +86,11 @@ def _by_kind(outcomes: Outcomes, ordinary: Outcomes) -> str:
     for kind in _SUSPECTS:
         own = [outcome for outcome in outcomes if outcome.case.kind == kind]
         alone = all(kind in (outcome.case.kind, *outcome.case.tags) for outcome in failed)
-        if (alone and _failed(own)) or (
+        if not _failed(own) or (kind in _LAST and _failed(ordinary)):
+            continue
+        if kind in _RUINOUS and _relative_error(_failed(own)) < A_LITTLE:
+            continue
+        if alone or (
             _mostly_fail(own) and (usual <= 1 or _typical_ratio(own) > STANDS_OUT * usual)
         ):
             how = "only" if alone else "above all"
@@ -85,8 +98,9 @@ def _by_kind(outcomes: Outcomes, ordinary: Outcomes) -> str:
     return ""
 
 
-def _relative_error(ordinary: Outcomes) -> float:
-    return _typical_ratio(ordinary) * float(np.spacing(ordinary[0].case.dtype.type(1)))
+def _relative_error(outcomes: Outcomes) -> float:
+    """Roughly. In 16 bits any failure is 1% or so, and only a far larger one counts as large."""
+    return _typical_ratio(outcomes) * min(float(np.spacing(outcomes[0].case.dtype.type(1))), 1e-4)
 
 
 def _by_error(ordinary: Outcomes) -> str:
@@ -99,8 +113,11 @@ def _by_error(ordinary: Outcomes) -> str:
     if alike and factors[0] and abs(factors[0] - 1) > A_LITTLE:
         return f"Ordinary input gives {factors[0]:.4g} times the right value: is a factor missing?"
     if _relative_error(ordinary) < A_LITTLE:
+        layer = ordinary[0].case.layer
+        slip = "the variance divided by n − 1" if layer == "layer_norm" else "the formula different"
+        narrower = '"tf32"' if layer in _WITH_PRODUCTS else '"float16"'
         return (
-            "Ordinary input is off by a little: is the formula slightly different, or the "
-            'arithmetic narrower than stated? If so by design, give compute="tf32" or another type.'
+            f"Ordinary input is off by a little: is {slip}, or the arithmetic narrower than "
+            f"stated? If so by design, state it, as in compute={narrower}."
         )
     return f"It fails when {KINDS['random'].when}: {KINDS['random'].question}"

@@ -40,11 +40,19 @@ def export(cases: list[Case], precision: Precision, folder: Path, overwrite: boo
     }
     text = json.dumps(manifest, indent=1, allow_nan=False, default=lambda x: np.asarray(x).tolist())
 
-    for path in (folder / MANIFEST, *arrays):
+    # An earlier run's results must go, or they would vouch for a program that wrote none.
+    stale = [
+        folder / entry["name"] / (result["stem"] + suffix)
+        for entry in entries
+        for result in entry["results"]
+        for suffix in (".npy", ".bin")
+    ]
+    for path in (folder / MANIFEST, *arrays, *stale):
         if os.path.lexists(path) and not overwrite:
             raise FileExistsError(f"{str(path)!r} exists; nothing was written")
         inside(folder, str(path.relative_to(folder)))
-    (folder / MANIFEST).unlink(missing_ok=True)
+    for path in (folder / MANIFEST, *stale):
+        path.unlink(missing_ok=True)
     for path, array in arrays.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_npy(path, array)
@@ -130,8 +138,10 @@ def _outcomes(
 
 def _read_case(folder: Path, layer: str, dtype: np.dtype, entry: dict[str, Any]) -> Case:
     def read(file: Any) -> Any:
-        name = file and f"{entry['name']}/{file['file']}"
-        return file and read_npy(folder, name, tuple(file["shape"]), file["dtype"])
+        if file is None:  # an input that is left out
+            return None
+        name = f"{entry['name']}/{file['file']}"
+        return read_npy(folder, name, tuple(file["shape"]), file["dtype"])
 
     dy = tuple(map(read, entry["dy"]))
     return Case(

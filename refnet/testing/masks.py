@@ -17,9 +17,8 @@ ENOUGH_VARIANCE = 200  # of the number kept, for masks that are alike to be no a
 
 
 def expected_if_kept(case: Case, dy: Any, precision: Precision) -> Reference:
-    arrays = dict.fromkeys(
-        [OUTPUT, AGAIN, RESEEDED][: 3 if case.kind == "seed" else 1], case.inputs[0]
-    )
+    outputs = [OUTPUT, AGAIN, RESEEDED] if case.kind == "seed" else [OUTPUT]
+    arrays = dict.fromkeys(outputs, case.inputs[0])
     if dy is not None:
         arrays[input_gradient(0)] = dy
     return {name: scaled(x, 1 / (1 - case.build().p), precision) for name, x in arrays.items()}

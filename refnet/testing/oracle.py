@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from refnet.testing.candidates import Candidate, Function
 from refnet.testing.cases import Case, list_cases
 from refnet.testing.comparison import failure
 from refnet.testing.oracle_report import OracleReport
 from refnet.testing.outcomes import Outcome, expected_of, held_to_one_rule, judge_case
+from refnet.testing.passes import BACKWARD
 from refnet.testing.precision import stated_precision
 from refnet.testing.reference import reference_within
 
@@ -39,18 +42,24 @@ def check_implementation(
     `list_cases`; or give `cases` from there. With `strict`, another convention is a failure.
     """
     candidate = Candidate(forward, backward, framework, device)
-    stated_precision(dtype, compute, summation)  # so that a slip costs no run
+    storage = stated_precision(dtype, compute, summation).storage  # now, so a slip costs no run
     if cases is None:
         cases = list_cases(layer, dtype, options, skip=skip, max_width=max_width)
     elif options or skip or max_width:
         raise ValueError("with cases=, give options, skip and max_width to list_cases")
 
     outcomes: list[Outcome] = []
+    went_backward: list[bool] = []
     for case in cases:
         if not isinstance(case, Case) or case.layer != layer:
             raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
+        if storage not in (case.dtype, np.float32):
+            raise ValueError(
+                f"dtype is {storage}, but the cases are {case.dtype}; give it to list_cases"
+            )
         precision = stated_precision(case.dtype, compute, summation)
         answers = candidate.answer(case)
+        went_backward.append(answers.went_backward)
         if (rtol is None and atol is None) or layer == "dropout":
             expected = expected_of(case, precision, answers.went_backward)
         else:
@@ -61,4 +70,14 @@ def check_implementation(
         outcomes.append(judge_case(case, precision, expected, answers.results, faults))
     if not outcomes:
         raise ValueError("cases is empty; expected at least one")
+    if any(went_backward):
+        outcomes = list(map(_needing_a_backward_pass, outcomes, went_backward))
     return OracleReport.of(held_to_one_rule(outcomes), precision, strict)
+
+
+def _needing_a_backward_pass(outcome: Outcome, went_backward: bool) -> Outcome:
+    """A function that autograd can follow for some inputs must not drop its graph for others."""
+    if went_backward or outcome.case.dy is None or outcome.verdict == "FAILED":
+        return outcome
+    fault = failure(BACKWARD, "cannot run: the output has no graph, though it has in other cases")
+    return Outcome(outcome.case, (fault,))

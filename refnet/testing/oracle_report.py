@@ -9,11 +9,11 @@ import numpy as np
 
 from refnet._tables import Table
 from refnet.testing.cases import Case
-from refnet.testing.comparison import Comparison
+from refnet.testing.comparison import TOO_WIDE, Comparison
 from refnet.testing.conventions import CONVENTIONS
 from refnet.testing.diagnosis import likely_causes
 from refnet.testing.outcomes import Outcome
-from refnet.testing.passes import OUTPUT
+from refnet.testing.passes import is_gradient
 from refnet.testing.precision import Precision
 from refnet.testing.report import Report
 
@@ -34,7 +34,7 @@ class OracleReport(Report):
             for comparison in outcome.comparisons
         )
         names = {c.name for outcome in outcomes for c in outcome.comparisons}
-        both = any(name.startswith(("d ", "backward")) for name in names)
+        both = any(map(is_gradient, names))
         title = (
             f"{outcomes[0].case.layer} in {precision.storage}, computing in "
             f"{precision.compute_name}, forward {'and backward' if both else 'only'}"
@@ -107,6 +107,10 @@ class OracleReport(Report):
             notes.append(
                 f'The convention "{name}" {status}: {CONVENTIONS[name].difference} ({case}).'
             )
+        # Some rows are hard enough to say little in any precision. Only many are worth a word.
+        wide = [o for o in self.outcomes if o.comparisons[0].problem == TOO_WIDE]
+        if len(wide) > len(self.outcomes) / 4:
+            notes.append(f"In {len(wide)} of {len(self.outcomes)} cases the output {TOO_WIDE}.")
         doubtful = [outcome for outcome in self.outcomes if outcome.verdict == "inconclusive"]
         return notes + [f"In {o.case}, {o.worst.name} {o.worst.problem}." for o in doubtful[:1]]
 
@@ -123,8 +127,8 @@ def _as_dict(comparison: Comparison) -> dict[str, Any]:
 
 
 def _code_for(outcome: Outcome) -> list[str]:
-    """Python that runs as it stands, and leaves the case's arguments in `arguments`."""
-    case, backward = outcome.case, not outcome.worst.name.startswith((OUTPUT, "forward"))
+    """Python that builds the arguments, and a comment with the call that fails."""
+    case, backward = outcome.case, is_gradient(outcome.worst.name)
     arrays = [x for x in (*case.inputs, *case.params.values()) if x is not None]
     small = case.repeats * sum(x.size for x in arrays) <= MOST_WRITTEN_OUT
     if small and case.layout == "contiguous":

@@ -9,7 +9,7 @@ from refnet.testing import masks
 from refnet.testing.cases import Case
 from refnet.testing.comparison import Comparison, failure, judge, worst_of_blocks
 from refnet.testing.conventions import Trial, conventions_followed
-from refnet.testing.passes import Results
+from refnet.testing.passes import Results, is_gradient
 from refnet.testing.precision import Precision
 from refnet.testing.reference import Expected, Reference, reference
 
@@ -63,7 +63,7 @@ def judge_case(
     comparisons = against(expected)
     if faults or case.repeats > 1 or all(c.verdict != "FAILED" for c in comparisons):
         return Outcome(case, (*faults, *comparisons))
-    dy = case.dy if any(name.startswith("d ") for name in got) else None
+    dy = case.dy if any(map(is_gradient, got)) else None
     trial = Trial(case.build(), case.inputs, dy, precision, got)
     conventions, remaining = conventions_followed(trial, expected, against)
     return Outcome(case, comparisons if conventions else remaining, conventions)

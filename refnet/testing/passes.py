@@ -12,6 +12,7 @@ from refnet.testing.precision import is_float
 Results = dict[str, np.ndarray]
 
 OUTPUT = "output"
+FORWARD, BACKWARD = "forward", "backward"  # as the names of failures that no tensor has
 
 
 def input_gradient(position: int) -> str:
@@ -20,6 +21,11 @@ def input_gradient(position: int) -> str:
 
 def param_gradient(name: str) -> str:
     return f"d {name}"
+
+
+def is_gradient(name: str) -> bool:
+    """Whether a comparison of this name is about the backward pass."""
+    return name == BACKWARD or name.startswith("d ")
 
 
 def check_is_layer(caller: str, layer: Any) -> None:

@@ -146,7 +146,9 @@ def _sums_its_inputs(layer: Layer) -> bool:
 def _why_inconclusive(tracker: Tracker) -> str:
     if not tracker.longest_useless_sum:
         return ""
-    return (
-        f"rests on a sum of {tracker.longest_useless_sum:,} terms, which may lose over 1% if they "
-        'are added in order. If row sums are taken in blocks or pairs, say summation="blocked"'
+    terms = f"{tracker.longest_useless_sum:,} terms"
+    reason = f"rests on a sum of {terms}, which may lose over 1% if they are added in order"
+    advice = (
+        '. If it is no matrix product, and is taken in blocks or pairs, say summation="blocked"'
     )
+    return reason if tracker.precision.blocked else reason + advice

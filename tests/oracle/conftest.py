@@ -6,8 +6,9 @@ from refnet.testing import list_cases, oracle
 
 
 @cache
-def _cases(layer, options, seed):
-    return list_cases(layer, options=dict(options), seed=seed)
+def _cases(layer, options, seed, max_width):
+    skip = ["many-rows"] if max_width else []
+    return list_cases(layer, options=dict(options), seed=seed, max_width=max_width, skip=skip)
 
 
 _expected_of = cache(oracle.expected_of)
@@ -17,4 +18,6 @@ _expected_of = cache(oracle.expected_of)
 def shared_cases(monkeypatch):
     """`list_cases`, remembering the cases and their references: many candidates share them."""
     monkeypatch.setattr(oracle, "expected_of", _expected_of)
-    return lambda layer, options, seed=0: _cases(layer, tuple(options.items()), seed)
+    return lambda layer, options, seed=0, max_width=None: _cases(
+        layer, tuple(options.items()), seed, max_width
+    )

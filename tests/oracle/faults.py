@@ -125,7 +125,7 @@ FAULTS = {
     "layer norm with the unbiased variance": Fault(
         "layer_norm",
         moments_of(mean_of, lambda x, m: pairwise((x - m) ** 2) / F(max(x.shape[-1] - 1, 1))),
-        "formula",
+        "n − 1",
     ),
     "layer norm whose variance counts padding": Fault(
         "layer_norm",

@@ -38,7 +38,7 @@ def doubling_dy(dy, x):
 @pytest.mark.parametrize(
     ("forward", "backward", "problem"),
     [
-        (lambda x: 1 / 0, None, "forward raised ZeroDivisionError: division by zero"),
+        (lambda x: 1 / 0, None, r"raised ZeroDivisionError: .* \(test_candidates.py:\d+\)"),
         (lambda x: exit(0), None, "forward raised SystemExit"),
         (lambda x: None, None, "output is a NoneType"),
         (lambda x: (softmax(x), "cache"), None, "output is missing|output 1 is a str"),
@@ -180,6 +180,46 @@ def test_tf32_passes_once_it_is_stated_and_coarser_arithmetic_does_not():
     assert not check("linear", *coarser, compute="tf32").ok
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_flash_attentions_backward_pass_is_no_fault(dtype):
+    def stored(x):
+        return x.astype(dtype).astype(F)
+
+    def passes(q, k, v, dy=None):
+        q, k, v, scale = F(q), F(k), F(v), F(q.shape[-1] ** -0.5)
+        p = softmax(q @ k.mT * scale)
+        y = stored(stored(p) @ v)
+        if dy is None:
+            return y.astype(dtype)
+        ds = stored(p * (F(dy) @ v.mT - (F(dy) * y).sum(-1, keepdims=True)))
+        gradients = ds @ k * scale, ds.mT @ q * scale, stored(p).mT @ F(dy)
+        return tuple(gradient.astype(dtype) for gradient in gradients)
+
+    check_implementation("attention", passes, lambda dy, *x: passes(*x, dy), dtype).assert_ok()
+
+
+def test_in_sixteen_bits_the_tails_excuse_no_wrong_activation():
+    def in_bfloat16(layer, function):
+        return check(layer, lambda x: function(F(x)).astype(x.dtype), dtype="bfloat16")
+
+    assert not in_bfloat16("tanh", lambda x: np.where(abs(x) < 0.007, -x, np.tanh(x))).ok
+    assert not in_bfloat16("silu", lambda x: x * special.expit(np.maximum(x, -5))).ok
+    assert in_bfloat16("tanh", lambda x: 2 * special.expit(2 * x) - 1).ok
+
+
+def test_a_report_says_when_most_tolerances_are_too_wide_to_mean_much():
+    cases = [case for case in list_cases("layer_norm", "bfloat16") if case.kind == "large-mean"]
+    report = check_implementation(
+        "layer_norm", lambda x, *_: 0 * x, compute="bfloat16", cases=cases
+    )
+    assert "so this says little" in str(report)
+
+
+def test_one_kind_of_case_gives_no_hint():
+    cases = [case for case in list_cases("softmax", max_width=8) if case.kind == "masked"]
+    assert check_implementation("softmax", lambda x: 2 * softmax(x), cases=cases).hints == []
+
+
 def test_float64_is_held_to_float64():
     def narrowing(x):
         return np.float64(special.log_softmax(F(x), -1))
@@ -214,6 +254,7 @@ class Running(refnet.Layer):
         ({"framework": "jax"}, "framework is 'jax'"),
         ({"device": "cuda"}, "expected None, or framework='torch'"),
         ({"compute": "fp8"}, "compute is 'fp8'; expected one of .*tf32"),
+        ({"dtype": "float16", "cases": list_cases("softmax", max_width=1)}, "cases are float32"),
         ({"cases": []}, "cases is empty"),
         ({"cases": ["random"]}, r"expected those of list_cases\('softmax'\)"),
     ],

@@ -31,8 +31,10 @@ def test_every_layer_has_cases():
 
 
 @pytest.mark.parametrize("layer", FAMILIES)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_refnet_passes_its_own_cases(layer, dtype):
-    for case in one_of_each_kind(list_cases(layer, dtype, max_width=33, skip="many-rows")):
+    widest = 4 if layer in ("tft", "variable_selection") else 33  # whose errors are slow to track
+    for case in one_of_each_kind(list_cases(layer, dtype, max_width=widest, skip="many-rows")):
         check_implementation(layer, *as_candidate(case), cases=[case], strict=True).assert_ok()
 
 

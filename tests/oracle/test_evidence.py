@@ -19,6 +19,6 @@ def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_correct_variant_passes_even_when_strict(name, shared_cases):
     layer, options, functions = VARIANTS[name]
-    narrow = [c for seed in (1, 2) for c in shared_cases(layer, options, seed) if c.size < 200]
+    narrow = [case for seed in (1, 2) for case in shared_cases(layer, options, seed, max_width=8)]
     cases = shared_cases(layer, options) + narrow
     check_implementation(layer, *functions, cases=cases, strict=True).assert_ok()

@@ -142,6 +142,9 @@ def test_export_overwrites_nothing_unless_told_to(answered):
     assert (answered / CASE / "dy.npy").read_text() == "mine"
     assert command("verify", answered).exit_code == 2
     assert command("export", "layer_norm", answered, *SMALL, "--force").exit_code == 0
+    done = command("verify", answered)
+    assert (done.exit_code, "give --forward-only" in done.output) == (1, True)
+    answer(answered)
     assert command("verify", answered).exit_code == 0
 
 
@@ -199,6 +202,7 @@ def test_check_from_a_shell(where, tmp_path, monkeypatch):
     [
         (["tanh", "numpy:tanh"], 0, "forward only: ok"),
         (["tanh", "numpy:sin"], 1, "forward only: FAILED"),
+        (["tanh", "numpy:sin", "--atol=2"], 0, "forward only: ok"),
         (["tanh", "numpy"], 2, "should be module:function"),
         (["tanh", "numpy:pi"], 2, "'numpy' has no function 'pi'"),
         (["tanh", "absent.py:f"], 2, "FileNotFoundError"),

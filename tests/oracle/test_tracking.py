@@ -57,9 +57,9 @@ def test_each_rule_by_hand(result, error):
     "function",
     [
         lambda x: np.concatenate(np.split(x.T, 3)[::-1], axis=1).swapaxes(0, 1),
-        lambda x: np.stack([x[0], np.flip(x, 1)[1]]).reshape(3, 2).take([2, 0], axis=0),
+        lambda x: np.stack([x[0], np.flip(x, 1)[1]]).reshape(3, 2, order="F").take([2, 0], axis=0),
         lambda x: (x - x.mean(1, keepdims=True)) / np.std(x, axis=1, keepdims=True, ddof=1),
-        lambda x: np.clip(x, None, 0.5) ** 3 + np.logaddexp(x, 0) * np.full_like(x, 0.1),
+        lambda x: x.clip(max=0.5) ** 3 + np.logaddexp(x, 0) * np.full_like(x, 0.1),
         lambda x: np.dot(x, x.T) - np.maximum.reduce(x, 1) * (x > 0).sum(),
         lambda x: np.add.at(y := np.zeros_like(x), [1, 1], x) or y,
     ],

@@ -66,6 +66,7 @@ def test_autograd_gives_the_backward_pass_if_there_is_one(torch):
     assert "d input 0" in {c.name for c in straight_through.failures[0].comparisons if not c.ok}
     untraced = check(lambda x: x.detach().tanh())
     assert (untraced.ok, untraced.title.endswith("forward only")) == (True, True)
+    assert "has no graph" in str(check(lambda x: (x if x.shape[-1] < 3 else x.detach()).tanh()))
     assert "changed its argument" in str(check(lambda x: x.detach().tanh_()))
 
 

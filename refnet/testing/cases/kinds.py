@@ -30,7 +30,8 @@ KINDS = {
     "positive": Kind("a row is far above 0", "does the minimum start at 0, and not at inf?"),
     "offset": Kind(
         "all of a row is huge",
-        "is log(sum) added to the maximum, which rounds it away? Subtract the maximum first",
+        "is log(sum) added to the maximum, which rounds it away, or the row scaled before the "
+        "maximum is subtracted?",
     ),
     "wide-range": Kind(
         "a row spans a wide range",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ class Tracked(NDArrayOperatorsMixin):
         if name in ("T", "mT"):
             return self.moved(lambda array: getattr(array, name))
         if name in ("reshape", "transpose", "flatten"):  # these differ from their functions
-            return lambda *args: self.moved(lambda array: getattr(array, name)(*args))
+            return lambda *args, **options: self.moved(methodcaller(name, *args, **options))
         if getattr(np, name, None) not in FUNCTIONS:
             raise UnknownFunction(f"ndarray.{name}")
         return partial(getattr(np, name), self)
@@ -153,14 +154,20 @@ def _apply(ufunc: Any, tracker: Tracker, *args: Any) -> Any:
     if ufunc(*(np.ones((1, 1), np.asarray(plain(x)).dtype) for x in args)).dtype.kind != "f":
         return ufunc(*plain(args))
     operands = [track(tracker, x) for x in args]
-    is_one = [isinstance(x, int | float) and x == 1 for x in args]
-    if (ufunc is np.multiply and any(is_one)) or (ufunc is np.divide and is_one[1]):
-        return operands[not is_one[1]].moved(np.copy)  # as a default coefficient does: nothing
+    # A coefficient or divisor that is left at 1 rounds nothing.
+    if ufunc in (np.multiply, np.divide) and _is_one(args[1]):
+        return operands[0].moved(np.copy)
+    if ufunc is np.multiply and _is_one(args[0]):
+        return operands[1].moved(np.copy)
     if ufunc is not np.matmul:
         return Tracked(tracker, *rules.elementwise(tracker, ufunc, *(x.pair for x in operands)))
     if tracker.precision.storage.itemsize == 2:  # tensor cores take their operands as stored
         operands = [stored(x, tracker.precision.storage) for x in operands]
     return Tracked(tracker, *rules.product(tracker, *(x.pair for x in operands)))
+
+
+def _is_one(x: Any) -> bool:
+    return isinstance(x, int | float) and x == 1
 
 
 def _compare(ufunc: Any, a: Tracked, b: Tracked) -> Any:

@@ -12,6 +12,9 @@ from refnet.testing.tracking.array import Tracked, stored
 from refnet.testing.tracking.rules import Tracker
 from refnet.testing.tracking.stand_ins import with_stand_ins
 
+# Most libraries take these slopes from the stored output, as y * (1 - y) does.
+FROM_STORED_OUTPUT = {"sigmoid_backward", "tanh_backward", "elu_backward", "lstm_backward"}
+
 
 class TrackingBackend(CpuBackend):
     array_types: Any = (Tracked, *CpuBackend.array_types)
@@ -36,7 +39,13 @@ class TrackingBackend(CpuBackend):
         """None sends labels to the host's check, which is where they already are."""
 
     def _wrap(self, function: Function) -> Function:
-        return super()._wrap(with_stand_ins(function))
+        tracking = super()._wrap(with_stand_ins(function))
+
+        def call(*args: Any, **options: Any) -> Any:
+            self._tracker.from_stored_output = function.__name__ in FROM_STORED_OUTPUT
+            return tracking(*args, **options)
+
+        return call
 
     def _narrow(self, value: Any, storage: np.dtype) -> Any:
         if not isinstance(value, Tracked):

@@ -105,7 +105,10 @@ def _add_at(function: Any, tracker: Tracker, x: Any, index: Any, terms: Any) -> 
 
 
 @_stands_for(np.clip)
-def _clip(function: Any, tracker: Tracker, x: Any, low: Any, high: Any) -> Any:
+def _clip(
+    function: Any, tracker: Tracker, x: Any, a_min: Any = None, a_max: Any = None, **named: Any
+) -> Any:
+    low, high = named.get("min", a_min), named.get("max", a_max)
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 

@@ -36,6 +36,7 @@ class Tracker:
     absolute_tails: bool = False  # exp, tanh and their kin are right only to a unit of 1
     accurate_logs: bool = False  # a log-probability near 0 keeps its relative accuracy
 
+    from_stored_output: bool = False  # whether the running function may start from its stored y
     longest_useless_sum: int = 0
     lost_track: bool = False  # values left as a plain array, without their errors
 
@@ -103,8 +104,9 @@ def _elementwise_chunk(tracker: Tracker, function: Any, operands: list[Pair]) ->
             units = np.clip(np.abs(values[0]), 2, 1000)
         terms.append(rounding(result, tracker.precision.compute, units))
     if tracker.absolute_tails and name in _WITH_TAILS:
-        precision = tracker.precision
-        terms.append(max(unit_roundoff(precision.storage), unit_roundoff(precision.compute)))
+        terms.append(unit_roundoff(tracker.precision.compute))
+        if tracker.from_stored_output:
+            terms.append(unit_roundoff(tracker.precision.storage))
     return settled(result, root_sum_square(terms) if terms else 0)
 
 
