@@ -20,6 +20,24 @@ settings.load_profile("seeded")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Without REFNET_THOROUGH=1, leave out slow repetitions, so that the suite takes minutes.
+
+    `@pytest.mark.thorough` leaves out a whole test. With `dtype=["float32"]` it keeps the runs in
+    which that parameter has one of those values.
+    """
+
+    def is_kept(item):
+        mark = item.get_closest_marker("thorough")
+        if mark is None or os.environ.get("REFNET_THOROUGH"):
+            return True
+        kept = (item.callspec.params[name] in values for name, values in mark.kwargs.items())
+        return bool(mark.kwargs) and all(kept)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.param

@@ -53,7 +53,7 @@ def bench(
     places += [] if backend == Backend.cpu else [start_executor()]
     if "simulator" in places:
         fail("the simulator cannot time kernels; use --backend cpu, or see `refnet info`")
-    labels = [label for label, (name, _) in SUITE.items() if name in layers]
+    labels = [label for name in dict.fromkeys(layers) for label in SUITE if SUITE[label][0] == name]
     runs = []
     for place in places:
         timer = timer_for(place)

@@ -31,6 +31,7 @@ def test_training_on_the_cpu_reaches_95_percent(tmp_path):
     assert (tmp_path / "[b]curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.thorough
 def test_training_on_both_reports_the_gap(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "FULL_JOB", replace(training.FULL_JOB, steps=2))
     monkeypatch.chdir(tmp_path)

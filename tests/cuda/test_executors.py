@@ -46,6 +46,7 @@ def test_a_forced_executor_fails_rather_than_fall_back(prelude, environment, mes
 @pytest.mark.parametrize(
     ("dtype", "prelude"), [("float32", NO_COMPILER), ("float16", ""), ("float64", "")]
 )
+@pytest.mark.thorough(dtype=["float32"])
 def test_every_layer_on_the_simulator(dtype, prelude):
     """Without the compiler it is Numba's own simulator, and with it numba-cuda's."""
     script = f"{prelude}from refnet.cli import app; app(['parity', '--dtype', '{dtype}'])"

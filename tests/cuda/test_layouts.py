@@ -48,6 +48,7 @@ def test_widths(width, rng):
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("width", [256, 257, 264, 16_384, 32_776, 32_777])
+@pytest.mark.thorough(width=[264], dtype=["float16"])
 def test_widths_in_other_types(width, dtype, rng):
     check_rows(rng.normal(size=(2, width)).astype(dtype), -1, rng)
 

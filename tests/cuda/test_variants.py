@@ -97,6 +97,7 @@ def test_no_module_with_kernels_is_left_out():
 
 @pytest.mark.parametrize("module", MODULES)
 @pytest.mark.parametrize("dtype", list(map(np.dtype, DTYPES)), ids=str)
+@pytest.mark.thorough(dtype=["float32"])
 def test_variants(module, dtype):
     chosen = list(variants(dtype.name)[module])
     if not EVERY_VARIANT:

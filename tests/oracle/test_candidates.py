@@ -181,6 +181,7 @@ def test_tf32_passes_once_it_is_stated_and_coarser_arithmetic_does_not():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.thorough(dtype=[np.float16])
 def test_flash_attentions_backward_pass_is_no_fault(dtype):
     def stored(x):
         return x.astype(dtype).astype(F)

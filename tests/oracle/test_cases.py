@@ -32,6 +32,7 @@ def test_every_layer_has_cases():
 
 @pytest.mark.parametrize("layer", FAMILIES)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.thorough(dtype=["float32"])
 def test_refnet_passes_its_own_cases(layer, dtype):
     widest = 4 if layer in ("tft", "variable_selection") else 33  # whose errors are slow to track
     for case in one_of_each_kind(list_cases(layer, dtype, max_width=widest, skip="many-rows")):
@@ -69,6 +70,7 @@ def test_both_back_ends_meet_the_bound_for_blocked_sums_on_hard_cases(layer):
     ],
     ids=str,
 )
+@pytest.mark.thorough(layer=set(FAMILIES) - {"tft", "variable_selection"})
 def test_options_are_kept_and_the_cases_fit_them(layer, options):
     cases = one_of_each_kind(list_cases(layer, options=options, max_width=33, skip="many-rows"))
     assert len(cases) > 1

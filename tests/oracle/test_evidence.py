@@ -6,6 +6,8 @@ from refnet.testing import check_implementation
 from tests.oracle.correct import VARIANTS
 from tests.oracle.faults import FAULTS
 
+GENTLER_SUMS = ("pairwise", "reversed", "32 lanes")  # none rounds worse than the sequential one
+
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
@@ -17,6 +19,7 @@ def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.thorough(name=[name for name in VARIANTS if not name.endswith(GENTLER_SUMS)])
 def test_a_correct_variant_passes_even_when_strict(name, shared_cases):
     layer, options, functions = VARIANTS[name]
     narrow = [case for seed in (1, 2) for case in shared_cases(layer, options, seed, max_width=8)]

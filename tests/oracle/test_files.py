@@ -149,6 +149,7 @@ def test_export_overwrites_nothing_unless_told_to(answered):
 
 
 @pytest.mark.parametrize("layer", sorted(set(FAMILIES) - {"dropout"}))
+@pytest.mark.thorough(layer=["lstm", "embedding", "softmax_cross_entropy"])
 def test_the_expected_values_pass_as_results_in_bfloat16(layer, tmp_path):
     command("export", layer, tmp_path, "--dtype=bfloat16", "--max-width=4", "--skip=many-rows")
     for path in tmp_path.glob("*/expected_*.npy"):
