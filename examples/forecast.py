@@ -64,7 +64,7 @@ def draw(test: forecasting.Windows, forecast: np.ndarray) -> Figure:
     figure = Figure(figsize=(10, 6), layout="constrained")
     for ax, (name, day) in zip(figure.subplots(2), days.items(), strict=True):
         plot.forecast(test.past[day], forecast[day], test.actual[day], ax=ax)
-        date = np.datetime64("2014-01-01") + test.starts[day] // 24
+        date = np.datetime64("2014-01-01") + np.timedelta64(test.starts[day] // 24, "D")
         ax.set(title=f"{name}: {date}", xlabel="hours from midnight", ylabel="demand, GW")
     return figure
 

@@ -21,7 +21,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without REFNET_THOROUGH=1, leave out slow repetitions, so that the suite takes minutes.
+    """Without REFNET_THOROUGH=1, leave out slow tests, to stay under ten minutes.
 
     `@pytest.mark.thorough` leaves out a whole test. With `dtype=["float32"]` it keeps the runs in
     which that parameter has one of those values.

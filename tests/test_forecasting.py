@@ -17,7 +17,7 @@ def year(demand):
 
 def test_the_months_do_not_overlap():
     def date(hour):
-        return str(np.datetime64("2014-01-01T00") + int(hour))
+        return str(np.datetime64("2014-01-01T00") + np.timedelta64(int(hour), "h"))
 
     parts = forecasting.split(year(HOURS + 1.0))
     assert [(date(part.actual.min() - 1), date(part.actual.max() - 1)) for part in parts] == [

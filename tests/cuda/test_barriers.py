@@ -27,6 +27,7 @@ def test_all_barriers_are_found():
 
 
 @pytest.mark.parametrize(("path", "number"), BARRIERS, ids=str)
+@pytest.mark.thorough
 def test_deleting_a_barrier_is_caught(path, number, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "refnet", tmp_path / "refnet")
     lines = (ROOT / path).read_text("utf-8").splitlines()

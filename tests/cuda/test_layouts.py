@@ -71,6 +71,7 @@ def test_middle_axis(shape, rng):
 
 
 @pytest.mark.parametrize("rows", [7, 8, 9, 127, 129, 1030])
+@pytest.mark.thorough
 def test_rows_around_a_block_and_a_strip(rows, rng):
     check_rows(rng.normal(size=(rows, 5)).astype(np.float32), -1, rng)
 

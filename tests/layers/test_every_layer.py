@@ -31,7 +31,7 @@ def test_every_registered_layer_has_an_example():
 
 
 @each_example(tiny=False)
-@pytest.mark.thorough(dtype=["float16", "float32"])
+@pytest.mark.thorough(dtype=["float32"])
 def test_parity(example, dtype):
     layer, inputs = example.build(dtype)
     check_parity(layer, *inputs).assert_ok()

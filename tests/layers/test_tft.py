@@ -78,6 +78,7 @@ def test_gradients_of_the_parts(layer, shapes, rng):
     check_gradients(layer, *(rng.normal(size=s) for s in shapes), max_elements=3).assert_ok()
 
 
+@pytest.mark.thorough
 def test_both_back_ends_train_alike():
     def losses(device):
         model, inputs = model_and_inputs("past_numeric", "future_cat", history=2)

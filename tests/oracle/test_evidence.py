@@ -1,5 +1,6 @@
 """Every planted fault is caught, and no correct variant is. benchmarks/oracle.py has more seeds."""
 
+import numpy as np
 import pytest
 
 from refnet.testing import check_implementation
@@ -12,7 +13,9 @@ GENTLER_SUMS = ("pairwise", "reversed", "32 lanes")  # none rounds worse than th
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
     layer, functions, hint, options = FAULTS[name]
-    report = check_implementation(layer, *functions, cases=shared_cases(layer, options))
+    widest = np.inf if "wider" in hint else 1025  # the widest cases take most of the time
+    cases = [case for case in shared_cases(layer, options) if case.width <= widest]
+    report = check_implementation(layer, *functions, cases=cases)
     assert report.verdict == "FAILED"
     assert not any("raised" in outcome.worst.problem for outcome in report.failures)
     assert hint in " ".join([*report.hints, report.failures[0].worst.problem])

@@ -112,6 +112,7 @@ HARD = {
 
 
 @pytest.mark.parametrize("kind", HARD)
+@pytest.mark.thorough(dtype=["float32"])
 def test_no_false_alarms(kind, dtype, rng):
     x = HARD[kind](rng).astype(dtype)
     for layer in (
