@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from refnet.testing import check_implementation, list_cases
-from tests.oracle.correct import VARIANTS
 from tests.peers import formulas, libraries
 from tests.peers.known_faults import ADAPTERS, KNOWN_FAULTS, by_library
+from tests.testing.correct import VARIANTS
 
 SEED = 1  # the tests use 0
 

@@ -14,7 +14,7 @@ import typer
 from PIL import Image, ImageOps
 
 import refnet
-from refnet._tables import printable
+from refnet._util.tables import printable
 from refnet.cli.terminal import fail
 
 PREPROCESSOR = "preprocessor_config.json"

@@ -10,12 +10,12 @@ import torch
 
 import refnet
 from refnet.emulator import profile
-from refnet.testing.comparison import compare
 from refnet.testing.examples import examples
-from refnet.testing.passes import both_passes, random_gradient
-from refnet.testing.precision import stated_precision
-from refnet.testing.reference import reference
-from refnet.testing.report import Report
+from refnet.testing.numerics.passes import both_passes, random_gradient
+from refnet.testing.numerics.precision import stated_precision
+from refnet.testing.numerics.reference import reference
+from refnet.testing.verdicts.comparison import compare
+from refnet.testing.verdicts.report import Report
 
 
 def test_the_executor_is_a_gpu():

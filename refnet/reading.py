@@ -79,15 +79,15 @@ def side_by_side(name: str, *functions: str) -> Listing:
 
 def _files_of(name: str) -> list[Path]:
     files = {path.stem: path.name for path in PACKAGE.glob("cpu/[a-z]*.py")}
-    del files["runtime"]
-    files |= {path.stem: path.name for path in PACKAGE.glob("cuda/[a-z]*.py")}
+    del files["primitives"]
+    files |= {path.stem: path.name for path in PACKAGE.glob("cuda/tuned/[a-z]*.py")}
     for layer, cls in LAYERS.items():
         if cls.__module__.startswith("refnet."):
             files[layer] = Path(inspect.getfile(cls)).name
     if name not in files:
         expected = f"one of {', '.join(sorted(files))}"
         raise ValueError(f"side_by_side: name is {name!r}; expected {expected}")
-    twins = [PACKAGE / side / files[name] for side in ("cpu", "cuda")]
+    twins = [PACKAGE / side / files[name] for side in ("cpu", "cuda/tuned")]
     return [path for path in twins if path.exists()] or [Path(inspect.getfile(LAYERS[name]))]
 
 

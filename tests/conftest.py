@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from refnet._dtypes import as_dtype
+from refnet._util.dtypes import as_dtype
 from refnet.emulator import sanitize
 
 settings.register_profile(

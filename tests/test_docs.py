@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_quotes_softmax_as_it_is():
     quotes = re.findall(r"```py\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)
-    for side, quote in zip(("cpu", "cuda"), quotes, strict=True):
+    for side, quote in zip(("cpu", "cuda/tuned"), quotes, strict=True):
         source = (ROOT / "refnet" / side / "softmax.py").read_text("utf-8")
         assert " ".join(quote.split()) in " ".join(re.sub("#.*", "", source).split())
 

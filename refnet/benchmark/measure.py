@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import compute_type
+from refnet._util.dtypes import compute_type
 from refnet.benchmark.peers import Implementation, peers
 from refnet.benchmark.timers import Call, Timer, Timing
 from refnet.benchmark.workloads import (
@@ -21,7 +21,7 @@ from refnet.benchmark.workloads import (
     workload,
 )
 from refnet.core.checks import Shape
-from refnet.testing.precision import is_float
+from refnet.testing.numerics.precision import is_float
 
 # Relative to the largest value. It only keeps wrong code from being timed; check_parity is strict.
 TOLERANCE = 1e-3

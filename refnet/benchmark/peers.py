@@ -10,8 +10,8 @@ import numpy as np
 
 from refnet.benchmark.timers import Call
 from refnet.benchmark.workloads import Workload, first_of
+from refnet.testing.numerics.tensors import to_host, to_torch
 from refnet.testing.spec import Fused, OnnxNode
-from refnet.testing.tensors import to_host, to_torch
 
 
 class Implementation(NamedTuple):

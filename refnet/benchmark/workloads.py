@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import as_dtype
+from refnet._util.dtypes import as_dtype
 from refnet.core.checks import Shape
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS, create
 from refnet.cuda import to_device
 from refnet.testing.cases import with_placeholders
-from refnet.testing.limits import check_elements, check_options_fit
-from refnet.testing.passes import map_outputs
+from refnet.testing.cases.limits import check_elements, check_options_fit
+from refnet.testing.numerics.passes import map_outputs
+from refnet.testing.operators import all_specs, spec_of_class
 from refnet.testing.spec import Benchmark, Fused, Input, Labels, Options, Spec
-from refnet.testing.specs import all_specs, spec_of_class
 
 MAX_ELEMENTS = 2**28  # in one array: 1 GB, of which checking the result needs several copies
 
@@ -44,7 +44,7 @@ def sweep(label: str, place: str, dtype: str = "float32") -> list[Shape]:
     if place == "emulator":
         return [(8, 64)]
     if place == "gpu" and label in FUSED:
-        from refnet.cuda.runtime.tensor_cores import has_tensor_cores  # It loads Numba.
+        from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores  # It loads Numba.
 
         if has_tensor_cores(as_dtype(dtype)):
             return [FUSED[label].shape]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refnet._tables import Table
+from refnet._util.tables import Table
 from refnet.benchmark.measure import Measurement, WrongResultError, measure
 from refnet.benchmark.timers import Timer, timer_for
 from refnet.benchmark.workloads import SUITE, check_workload, sweep

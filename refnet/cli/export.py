@@ -6,9 +6,10 @@ import typer
 from refnet.cli import oracle_options as shared
 from refnet.cli.finding import Finder
 from refnet.cli.terminal import LayerOptions, fail, parse_options
-from refnet.testing import exporting, list_cases
-from refnet.testing.precision import stated_precision
-from refnet.testing.stored_arrays import UnusableFile
+from refnet.testing import list_cases
+from refnet.testing.numerics.precision import stated_precision
+from refnet.testing.verdicts import exporting
+from refnet.testing.verdicts.stored_arrays import UnusableFile
 
 
 def export(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refnet._tables import printable
+from refnet._util.tables import printable
 from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, fail, start_executor
 from refnet.models.language_model import LanguageModel
 from refnet.models.loading import load_pretrained

@@ -24,7 +24,7 @@ def info() -> None:
         reason = why_unavailable(better) or f"available, but REFNET_EXECUTOR is {chosen}"
         _line(f"no {better}", reason)
     if chosen == "emulator":
-        from refnet.compiler.cache import cache_folder
+        from refnet.compiler.numba.cache import cache_folder
 
         _line("PTX cache", str(cache_folder()))
 

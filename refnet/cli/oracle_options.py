@@ -5,10 +5,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from refnet._dtypes import FLOAT_TYPES
+from refnet._util.dtypes import FLOAT_TYPES
 from refnet.cli.terminal import fail
-from refnet.testing.oracle_report import OracleReport
 from refnet.testing.sizes import Rule
+from refnet.testing.verdicts.oracle_report import OracleReport
 
 LayerName = Annotated[
     str,

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from refnet._files import write_atomically
+from refnet._util.files import write_atomically
 from refnet.cli.terminal import fail
 
 

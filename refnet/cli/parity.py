@@ -15,7 +15,7 @@ from refnet.cli.terminal import (
 )
 from refnet.testing import Comparison, check_parity
 from refnet.testing.examples import examples
-from refnet.testing.passes import OUTPUT
+from refnet.testing.numerics.passes import OUTPUT
 
 
 def parity(

@@ -14,7 +14,7 @@ from refnet.cli.terminal import (
     start_executor,
 )
 from refnet.compiler.availability import why_no_compiler
-from refnet.testing import limits
+from refnet.testing.cases import limits
 
 MAX_ELEMENTS, MAX_FLOPS = 2**24, 2**30  # a few minutes on the emulator
 

@@ -48,7 +48,7 @@ def run(
         "pid": os.getpid(),
         "prefix": sys.prefix,
     }
-    folders = (str(PACKAGE / "emulator" / "startup"), os.environ.get("PYTHONPATH"))
+    folders = (str(PACKAGE / "emulator" / "frontends" / "startup"), os.environ.get("PYTHONPATH"))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         "REFNET_ARCH": str(target),

@@ -12,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from refnet._dtypes import FLOAT_TYPES
-from refnet._tables import printable
+from refnet._util.dtypes import FLOAT_TYPES
+from refnet._util.tables import printable
 from refnet.cuda import executor
 from refnet.cuda.runtime.choice import ExecutorError
 

@@ -5,9 +5,9 @@ import typer
 
 from refnet.cli import oracle_options as shared
 from refnet.cli.terminal import fail
-from refnet.testing import verifying
-from refnet.testing.passes import is_gradient
-from refnet.testing.stored_arrays import UnusableFile
+from refnet.testing.numerics.passes import is_gradient
+from refnet.testing.verdicts import verifying
+from refnet.testing.verdicts.stored_arrays import UnusableFile
 
 
 def verify(

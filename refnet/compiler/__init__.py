@@ -1,6 +1,6 @@
 """From a Numba kernel to PTX, with no GPU.
 
-All use of Numba's internals is here and in `refnet/emulator/numba_device`.
+All use of Numba's internals is here and in `refnet/emulator/frontends/numba_device`.
 
 availability.py   whether this process can compile, and importing Numba safely
 toolchain.py      compiling a kernel, and the registers and stack that it needs

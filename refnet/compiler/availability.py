@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from refnet._first_use import once
+from refnet._util.first_use import once
 
 # Set by `refnet.emulator.install`, after which the device that Numba sees is no GPU.
 emulator_is_installed = threading.Event()

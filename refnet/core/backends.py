@@ -2,7 +2,8 @@
 
 A layer names the NumPy function that it wants, as in `self.backend.run(softmax_forward, x)`. So an
 editor can jump to the formula, and a type checker sees its arguments. The cpu back end calls that
-function. The cuda back end calls the one of the same name in the same file of `refnet/cuda`.
+function. The cuda back end calls the one of the same name in the same file of
+`refnet/cuda/tuned`.
 """
 
 import importlib
@@ -15,8 +16,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refnet import cpu
-from refnet._dlpack import is_on_a_gpu
-from refnet._dtypes import compute_type, is_float_type
+from refnet._util.dlpack import is_on_a_gpu
+from refnet._util.dtypes import compute_type, is_float_type
 from refnet.cpu import arithmetic
 from refnet.cuda import DeviceArray, to_device
 from refnet.cuda.runtime.foreign import ForeignArray
@@ -131,17 +132,17 @@ class CudaBackend(Backend):
             return to_device(array if ready else CPU.asarray(array, dtype))
         if array.dtype == dtype:
             return array
-        from refnet.cuda.runtime.convert import cast
+        from refnet.cuda.tuned.convert import cast
 
         return cast(array, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        from refnet.cuda.runtime.convert import zeros
+        from refnet.cuda.tuned.convert import zeros
 
         return zeros(shape, dtype)
 
     def to_labels(self, target: Tensor, classes: int, ignore_label: int | None) -> Tensor | None:
-        from refnet.cuda.runtime.convert import to_labels
+        from refnet.cuda.tuned.convert import to_labels
 
         return to_labels(target, classes, ignore_label)
 
@@ -158,7 +159,7 @@ def cuda_twin(function: Function) -> Function:
     package, _, file = function.__module__.rpartition(".")
     if package != cpu.__name__:
         raise TypeError(f"run: got {function!r}; expected a function of refnet.cpu")
-    return getattr(importlib.import_module(f"refnet.cuda.{file}"), function.__name__)
+    return getattr(importlib.import_module(f"refnet.cuda.tuned.{file}"), function.__name__)
 
 
 def cpu_functions() -> dict[str, Function]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import FLOAT_TYPES, as_dtype, is_float_type
+from refnet._util.dtypes import FLOAT_TYPES, as_dtype, is_float_type
 
 Shape = tuple[int, ...]
 

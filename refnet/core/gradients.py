@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import compute_type
+from refnet._util.dtypes import compute_type
 from refnet.core import checks
 from refnet.core.backends import CPU, CUDA, Backend, Tensor
 from refnet.core.checks import error_message

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refnet._dlpack import as_host_array
-from refnet._dtypes import FLOAT_TYPES, as_written, is_float_type
+from refnet._util.dlpack import as_host_array
+from refnet._util.dtypes import FLOAT_TYPES, as_written, is_float_type
 from refnet.core.backends import Backend, Tensor
 from refnet.core.checks import error_message
 from refnet.cuda import DeviceArray

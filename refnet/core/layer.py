@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from refnet._dtypes import as_written, compute_type, is_float_type
+from refnet._util.dtypes import as_written, compute_type, is_float_type
 from refnet.core import checks, weights
 from refnet.core.backends import CPU, CUDA, Backend, Tensor, backend_named
 from refnet.core.caches import check_cache, option_names

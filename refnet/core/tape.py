@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from refnet._dtypes import is_float_type
+from refnet._util.dtypes import is_float_type
 from refnet.core import operations
 from refnet.core.backends import CPU, CUDA, Tensor
 from refnet.core.caches import cache_type

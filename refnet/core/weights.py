@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from refnet._dtypes import FLOAT_TYPES, compute_type
-from refnet._files import write_atomically
+from refnet._util.dtypes import FLOAT_TYPES, compute_type
+from refnet._util.files import write_atomically
 
 FORMAT_VERSION = "1"
 READABLE_TYPES = {row.safetensors_name: row for row in FLOAT_TYPES.values()}

@@ -1,6 +1,6 @@
 """The arithmetic with which composite layers join their children."""
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["add", "add_broadcast", "multiply", "scale"]
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["concatenate", "split", "swap_axes"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from refnet.cpu.arithmetic import scale
 from refnet.cpu.matmul import matmul
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 from refnet.cpu.softmax import softmax_backward, softmax_forward
 
 __all__ = ["attention_backward", "attention_forward"]

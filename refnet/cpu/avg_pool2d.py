@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from refnet._windows import Windows
-from refnet.cpu.runtime import Array
+from refnet._util.windows import Windows
+from refnet.cpu.primitives import Array
 
 __all__ = ["avg_pool2d_backward", "avg_pool2d_forward"]
 

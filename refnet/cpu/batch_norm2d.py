@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["batch_norm2d_backward", "batch_norm2d_forward"]
 

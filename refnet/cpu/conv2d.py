@@ -12,7 +12,7 @@ each patch a column of a matrix, and from there on this is the linear layer:
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["conv2d_backward", "conv2d_forward"]
 

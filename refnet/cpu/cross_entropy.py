@@ -8,9 +8,9 @@ weighted target q. With p = softmax(logits), the loss at one position and its gr
 
 import numpy as np
 
-from refnet._dtypes import is_float_type
+from refnet._util.dtypes import is_float_type
 from refnet.cpu.log_softmax import log_sum_exp
-from refnet.cpu.runtime import Array, row_max, row_sum
+from refnet.cpu.primitives import Array, row_max, row_sum
 
 __all__ = ["cross_entropy_backward", "cross_entropy_forward"]
 

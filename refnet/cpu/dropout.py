@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["dropout_backward", "dropout_forward"]
 

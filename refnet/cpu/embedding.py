@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["embedding_backward", "embedding_forward"]
 

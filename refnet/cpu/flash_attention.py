@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from refnet.cpu.attention import apply_mask, visible_keys
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["flash_attention_backward", "flash_attention_forward"]
 

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, erfc
+from refnet.cpu.primitives import Array, erfc
 from refnet.cpu.sigmoid import sigmoid_backward, sigmoid_forward
 
 __all__ = ["gelu_backward", "gelu_forward"]

@@ -1,6 +1,6 @@
 """The fully connected layer."""
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["linear_backward", "linear_forward"]
 

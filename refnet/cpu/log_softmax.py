@@ -4,7 +4,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_count, row_max, row_sum
+from refnet.cpu.primitives import Array, row_count, row_max, row_sum
 
 __all__ = ["log_softmax_backward", "log_softmax_forward"]
 

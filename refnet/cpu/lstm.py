@@ -14,7 +14,7 @@ import numpy as np
 
 from refnet.cpu.linear import linear_backward, linear_forward
 from refnet.cpu.matmul import matmul
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 from refnet.cpu.sigmoid import sigmoid_backward, sigmoid_forward
 from refnet.cpu.tanh import tanh_backward, tanh_forward
 

@@ -1,6 +1,6 @@
 """The matrix product."""
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["matmul"]
 

@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 
-from refnet._windows import Windows
-from refnet.cpu.runtime import Array
+from refnet._util.windows import Windows
+from refnet.cpu.primitives import Array
 
 __all__ = ["max_pool2d_backward", "max_pool2d_forward"]
 

@@ -6,7 +6,7 @@ For the quantile q it is a V with its point at the target: its slope is -q below
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["quantile_loss_backward", "quantile_loss_forward"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_count, row_max, row_sum
+from refnet.cpu.primitives import Array, row_count, row_max, row_sum
 
 __all__ = ["reduction_backward", "reduction_forward"]
 

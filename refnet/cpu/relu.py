@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["relu_backward", "relu_forward"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_sum
+from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["rms_norm_backward", "rms_norm_forward"]
 

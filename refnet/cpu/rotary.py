@@ -4,7 +4,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["rotary_backward", "rotary_forward"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 from refnet.cpu.sigmoid import sigmoid_backward, sigmoid_forward
 
 __all__ = ["silu_backward", "silu_forward"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refnet.cpu.runtime import Array, row_max, row_sum
+from refnet.cpu.primitives import Array, row_max, row_sum
 
 __all__ = ["softmax_backward", "softmax_forward"]
 

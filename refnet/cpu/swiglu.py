@@ -1,6 +1,6 @@
 """The gated linear unit whose gate is a SiLU, also called swish (Shazeer, 2020)."""
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 from refnet.cpu.silu import silu_backward, silu_forward
 
 __all__ = ["swiglu_backward", "swiglu_forward"]

@@ -1,6 +1,6 @@
 """A weighted sum of vectors, with different weights for each row. Variable selection uses it."""
 
-from refnet.cpu.runtime import Array
+from refnet.cpu.primitives import Array
 
 __all__ = ["weighted_sum_backward", "weighted_sum_forward"]
 

@@ -16,16 +16,16 @@ A kernel passes through these files, in this order:
 installation.py, numba_device/ and startup/ put all this in a GPU's place for an unchanged program.
 """
 
-from refnet._import_hooks import when_imported
-from refnet._instrumentation import sanitize
-from refnet.compiler.driverless import allow_signatures
+from refnet._util.import_hooks import when_imported
+from refnet._util.instrumentation import sanitize
+from refnet.compiler.numba.driverless import allow_signatures
 from refnet.emulator.errors import KernelError
 from refnet.emulator.frontends import emulate
 from refnet.emulator.frontends.cuda_kernels import load_cuda
+from refnet.emulator.frontends.installation import install
 from refnet.emulator.frontends.ptx_kernels import load_ptx
-from refnet.emulator.installation import install
-from refnet.emulator.memory import device_array
-from refnet.emulator.profiler import profile
+from refnet.emulator.runtime.memory import device_array
+from refnet.emulator.tools.profiler import profile
 
 __all__ = [
     "KernelError",

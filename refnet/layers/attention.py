@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._dtypes import compute_type, is_float_type
+from refnet._util.dtypes import compute_type, is_float_type
 from refnet.core import checks
 from refnet.core.backends import CUDA, Tensor
 from refnet.core.caches import cache_type, check_cache
@@ -136,7 +136,7 @@ class Attention(Layer):
     def _uses_flash_attention(self, q: Tensor, v: Tensor) -> bool:
         if self.backend is not CUDA:
             return False
-        from refnet.cuda.runtime.score_tiles import can_run_flash_attention  # It loads Numba.
+        from refnet.cuda.tuned.device.score_tiles import can_run_flash_attention  # It loads Numba.
 
         return can_run_flash_attention(q, v)
 

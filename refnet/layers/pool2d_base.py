@@ -1,7 +1,7 @@
 import math
 from collections.abc import Sequence
 
-from refnet._windows import Windows
+from refnet._util.windows import Windows
 from refnet.core import checks
 from refnet.core.backends import Tensor
 from refnet.core.checks import Shape, error_message

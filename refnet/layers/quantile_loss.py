@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._dtypes import compute_type
+from refnet._util.dtypes import compute_type
 from refnet.core import checks
 from refnet.core.backends import Tensor
 from refnet.core.caches import cache_type, check_cache

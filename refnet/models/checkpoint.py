@@ -16,7 +16,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from refnet._dtypes import FLOAT_TYPES, as_dtype
+from refnet._util.dtypes import FLOAT_TYPES, as_dtype
 from refnet.core.checks import Shape
 from refnet.core.parameters import despite_interrupt
 

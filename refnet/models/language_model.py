@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from refnet._dtypes import compute_type
+from refnet._util.dtypes import compute_type
 from refnet.core import checks
 from refnet.core.backends import Tensor
 from refnet.core.checks import Shape, error_message

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refnet._dtypes import compute_type
+from refnet._util.dtypes import compute_type
 from refnet.core import checks
 from refnet.core.checks import error_message
 from refnet.core.initializers import shapes_only

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from refnet._tables import printable
+from refnet._util.tables import printable
 from refnet.plot import style
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from refnet.plot import style
 
 if TYPE_CHECKING:
-    from refnet.emulator.profiler import Profile, Request
+    from refnet.emulator.tools.profiler import Profile, Request
 
 
 def memory_accesses(
@@ -24,7 +24,7 @@ def memory_accesses(
     With the default width, a column of 4-byte elements in shared memory is a bank.
     """
     # Imported here so that the other plots, in a run on a GPU, do not load the emulator.
-    from refnet.emulator.profiler import BANK_WIDTH, BANKS, SECTOR
+    from refnet.emulator.tools.profiler import BANK_WIDTH, BANKS, SECTOR
 
     if width < 1:
         raise ValueError(f"memory_accesses: width is {width}; expected 1 or more")

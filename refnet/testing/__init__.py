@@ -2,13 +2,13 @@
 
 from refnet.testing.activations import ActivationReport, check_activations
 from refnet.testing.cases import Case, list_cases
-from refnet.testing.comparison import Comparison
 from refnet.testing.gradients import check_gradients
 from refnet.testing.matching import assert_matches
 from refnet.testing.op import Op
 from refnet.testing.oracle import check_implementation
 from refnet.testing.parity import check_parity
-from refnet.testing.report import Report
+from refnet.testing.verdicts.comparison import Comparison
+from refnet.testing.verdicts.report import Report
 
 __all__ = [
     "ActivationReport",

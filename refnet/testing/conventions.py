@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet.core.layer import Layer
-from refnet.testing.comparison import Comparison
-from refnet.testing.passes import OUTPUT, Results, input_gradient
-from refnet.testing.precision import Precision
-from refnet.testing.reference import Reference, reference
-from refnet.testing.specs import all_specs, optimizer_specs, spec_of
-from refnet.testing.tracking.duck_array import UnknownFunction
+from refnet.testing.numerics.passes import OUTPUT, Results, input_gradient
+from refnet.testing.numerics.precision import Precision
+from refnet.testing.numerics.reference import Reference, reference
+from refnet.testing.numerics.tracking.duck_array import UnknownFunction
+from refnet.testing.operators import all_specs, optimizer_specs, spec_of
+from refnet.testing.verdicts.comparison import Comparison
 
 DX = input_gradient(0)
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from refnet.testing.operators import all_specs
 from refnet.testing.spec import Example
-from refnet.testing.specs import all_specs
 
 
 def examples(tiny: bool = False) -> list[Example]:

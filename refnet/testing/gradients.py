@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refnet._instrumentation import sanitize
+from refnet._util.instrumentation import sanitize
 from refnet.core.layer import Layer
 from refnet.core.tape import TapeCache
 from refnet.cuda import executor
 from refnet.layers.sequential import Sequential
-from refnet.testing.comparison import Comparison, compare, failure
-from refnet.testing.differences import Differences, Slopes
-from refnet.testing.passes import (
+from refnet.testing.numerics.differences import Differences, Slopes
+from refnet.testing.numerics.passes import (
     both_passes,
     check_is_layer,
     input_gradient,
@@ -22,11 +21,12 @@ from refnet.testing.passes import (
     param_gradient,
     random_gradient,
 )
-from refnet.testing.precision import is_float, stated_precision
-from refnet.testing.reference import reference
-from refnet.testing.report import Report
-from refnet.testing.specs import spec_of
-from refnet.testing.tracking.duck_array import UnknownFunction
+from refnet.testing.numerics.precision import is_float, stated_precision
+from refnet.testing.numerics.reference import reference
+from refnet.testing.numerics.tracking.duck_array import UnknownFunction
+from refnet.testing.operators import spec_of
+from refnet.testing.verdicts.comparison import Comparison, compare, failure
+from refnet.testing.verdicts.report import Report
 
 
 def check_gradients(

@@ -4,10 +4,10 @@ import inspect
 import sys
 from pathlib import Path
 
-from refnet._files import write_atomically
+from refnet._util.files import write_atomically
 from refnet.core.registry import LAYERS
+from refnet.testing.operators import all_specs
 from refnet.testing.spec import Spec
-from refnet.testing.specs import all_specs
 
 HEADINGS = ("registry name", "constructor", "PyTorch", "Caffe", "FLOPs")
 

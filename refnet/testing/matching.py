@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import FLOAT_TYPES
+from refnet._util.dtypes import FLOAT_TYPES
 from refnet.core.layer import Layer
-from refnet.testing.comparison import failure, with_useless_tolerances_marked, worst_of_blocks
 from refnet.testing.conventions import CandidateRun, Judgement, differences, judge_with_conventions
-from refnet.testing.outcomes import judge_results
-from refnet.testing.outputs import as_variant, checked_outputs, in_expected_form, split_outputs
-from refnet.testing.passes import (
+from refnet.testing.numerics.passes import (
     Results,
     check_is_layer,
     map_outputs,
@@ -22,11 +19,23 @@ from refnet.testing.passes import (
     rows_are_independent,
     rows_of,
 )
-from refnet.testing.precision import Precision, float_type, is_float, stated_precision
-from refnet.testing.reference import Reference, reference, reference_within
-from refnet.testing.report import Report
-from refnet.testing.specs import is_op, spec_of
-from refnet.testing.tensors import to_host
+from refnet.testing.numerics.precision import Precision, float_type, is_float, stated_precision
+from refnet.testing.numerics.reference import Reference, reference, reference_within
+from refnet.testing.numerics.tensors import to_host
+from refnet.testing.operators import is_op, spec_of
+from refnet.testing.verdicts.comparison import (
+    failure,
+    with_useless_tolerances_marked,
+    worst_of_blocks,
+)
+from refnet.testing.verdicts.outcomes import judge_results
+from refnet.testing.verdicts.outputs import (
+    as_variant,
+    checked_outputs,
+    in_expected_form,
+    split_outputs,
+)
+from refnet.testing.verdicts.report import Report
 
 BLOCK = 2**21  # elements of input at a time, where the rows do not depend on each other
 

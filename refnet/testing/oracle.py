@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from refnet.testing.candidates import Candidate, Function
 from refnet.testing.cases import Case, list_cases
-from refnet.testing.comparison import failure
-from refnet.testing.oracle_report import OracleReport
-from refnet.testing.outcomes import (
+from refnet.testing.numerics.passes import BACKWARD
+from refnet.testing.numerics.precision import stated_precision
+from refnet.testing.numerics.reference import reference_within
+from refnet.testing.operators import spec_named
+from refnet.testing.progress import with_progress_bar
+from refnet.testing.sizes import Rule
+from refnet.testing.verdicts.candidates import Candidate, Function
+from refnet.testing.verdicts.comparison import failure
+from refnet.testing.verdicts.oracle_report import OracleReport
+from refnet.testing.verdicts.outcomes import (
     Outcome,
     expected_of,
     judge_case,
     with_consistent_conventions,
     with_useless_tolerances,
 )
-from refnet.testing.passes import BACKWARD
-from refnet.testing.precision import stated_precision
-from refnet.testing.progress import with_progress_bar
-from refnet.testing.reference import reference_within
-from refnet.testing.sizes import Rule
-from refnet.testing.specs import spec_named
 
 
 def check_implementation(

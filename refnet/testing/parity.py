@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from refnet._instrumentation import sanitize
+from refnet._util.instrumentation import sanitize
 from refnet.core.layer import Layer
 from refnet.cuda import DeviceArray, executor
-from refnet.testing.comparison import Comparison, failure, judge, with_useless_tolerances_marked
-from refnet.testing.passes import (
+from refnet.testing.numerics.passes import (
     both_passes,
     check_is_layer,
     finish_passes,
@@ -17,9 +16,15 @@ from refnet.testing.passes import (
     on_host,
     random_gradient,
 )
-from refnet.testing.precision import stated_precision
-from refnet.testing.reference import reference, reference_within
-from refnet.testing.report import Report
+from refnet.testing.numerics.precision import stated_precision
+from refnet.testing.numerics.reference import reference, reference_within
+from refnet.testing.verdicts.comparison import (
+    Comparison,
+    failure,
+    judge,
+    with_useless_tolerances_marked,
+)
+from refnet.testing.verdicts.report import Report
 
 
 def check_parity(

@@ -1,8 +1,8 @@
 """The record that describes one operation to every tool, after PyTorch's OpInfo.
 
-Each file of `refnet/testing/specs` fills in one `Spec`. The parity and gradient checks, the oracle,
-the benchmark, the profiler, the tests against other libraries and the table in the docs read it,
-and none of them names a layer.
+Each file of `refnet/testing/operators` fills in one `Spec`. The parity and gradient checks, the
+oracle, the benchmark, the profiler, the tests against other libraries and the table in the docs
+read it, and none of them names a layer.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from refnet.testing.sizes import COMPOSITE_ROWS_AND_WIDTH, SizeSpec
 if TYPE_CHECKING:  # these modules look specs up, so importing them here would be circular
     from refnet.testing.cases.request import CaseInputs, CaseRequest
     from refnet.testing.conventions import Convention
-    from refnet.testing.slips import Slip
+    from refnet.testing.verdicts.known_bugs import Slip
 
 Options = Mapping[str, Any]  # the keywords of a layer's constructor
 

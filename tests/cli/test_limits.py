@@ -9,7 +9,7 @@ from scipy import special
 
 import refnet
 from refnet.testing import Case, check_implementation, list_cases
-from refnet.testing.specs import all_specs
+from refnet.testing.operators import all_specs
 from tests.helpers import command
 
 NOT_SIZES = ("weight_init", "bias_init", "class_weight", "seed", "ignore_label")
@@ -107,7 +107,7 @@ def test_lack_of_memory_is_blamed_on_whoever_allocates(step, monkeypatch):
     assert "running out of memory" in report.hints[0]
 
     if step == "to_host":
-        monkeypatch.setattr("refnet.testing.candidates.to_host", raising(MemoryError()))
+        monkeypatch.setattr("refnet.testing.verdicts.candidates.to_host", raising(MemoryError()))
     else:
         monkeypatch.setattr(Case, "laid_out", raising(MemoryError()))
     with pytest.raises(MemoryError, match="refnet could not hold"):

@@ -10,12 +10,12 @@ from ml_dtypes import bfloat16
 from numba.cuda.cudadrv import driver as numba_driver
 
 import refnet
-from refnet.compiler import toolchain
+from refnet.compiler.numba import toolchain
 from refnet.core.backends import backend_named
 from refnet.cuda import empty, kernel_tools, to_device
-from refnet.cuda.runtime import convert
+from refnet.cuda.tuned import convert
 from refnet.emulator import emulate, profile
-from tests.cuda import fake_gpu
+from tests.cuda.runtime import fake_gpu
 from tests.helpers import python
 
 cuda, launch = kernel_tools()

@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet import cpu, cuda
-from refnet._dtypes import is_float_type
+from refnet import cpu
+from refnet._util.dtypes import is_float_type
 from refnet.core.backends import CUDA, cpu_functions
 from refnet.cpu import flash_attention
 from refnet.cpu.matmul import matmul
 from refnet.cpu.tanh import tanh_forward
-from refnet.cuda import DeviceArray, to_device
-from refnet.cuda import tanh as cuda_tanh
+from refnet.cuda import DeviceArray, to_device, tuned
 from refnet.cuda.runtime.arrays import empty_like
 from refnet.cuda.runtime.drivers import driver
-from refnet.cuda.runtime.elementwise import apply_forward
-from refnet.cuda.runtime.tensor_cores import has_tensor_cores
+from refnet.cuda.tuned import tanh as cuda_tanh
+from refnet.cuda.tuned.device.elementwise import apply_forward
+from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
 from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
@@ -31,7 +31,7 @@ def outline(package):
     """The arguments and docstring of each exported function, by file and name."""
     found = {}
     for path in (ROOT / package.__name__.replace(".", "/")).glob("[a-z]*.py"):
-        if path.stem == "runtime":
+        if path.stem in ("primitives", "convert", "sorting"):
             continue
         module = importlib.import_module(f"{package.__name__}.{path.stem}")
         for name in module.__all__:
@@ -44,7 +44,7 @@ def outline(package):
 
 
 def test_the_same_files_functions_arguments_and_formulas():
-    assert outline(cpu) == outline(cuda)
+    assert outline(cpu) == outline(tuned)
     assert {name for _, name in outline(cpu)} == cpu_functions().keys()
 
 
@@ -56,13 +56,13 @@ def posing_as_tanh_forward(function, doc=tanh_forward.__doc__):
 @pytest.mark.parametrize(
     ("target", "value"),
     [
-        ("cuda.tanh.__all__", ["tanh_forward"]),
+        ("cuda.tuned.tanh.__all__", ["tanh_forward"]),
         ("cpu.tanh.__all__", ["tanh_forward"]),
-        ("cuda.tanh.tanh_forward", tanh_forward),
-        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda v: v)),
-        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda x=None: x)),
-        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda *, x: x)),
-        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda x: x, doc="y = x.")),
+        ("cuda.tuned.tanh.tanh_forward", tanh_forward),
+        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda v: v)),
+        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda x=None: x)),
+        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda *, x: x)),
+        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda x: x, doc="y = x.")),
     ],
     ids=["not in cuda", "not in cpu", "re-exported", "argument", "default", "kind", "formula"],
 )

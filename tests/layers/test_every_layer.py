@@ -10,9 +10,9 @@ import pytest
 import refnet
 from refnet.testing import check_gradients, check_parity
 from refnet.testing.examples import examples
-from refnet.testing.passes import map_outputs, random_gradient
-from refnet.testing.precision import is_float
-from refnet.testing.specs import all_specs
+from refnet.testing.numerics.passes import map_outputs, random_gradient
+from refnet.testing.numerics.precision import is_float
+from refnet.testing.operators import all_specs
 from tests.helpers import parts_of, run, shape_of
 
 TINY = examples(tiny=True)

@@ -11,10 +11,10 @@ import pytest
 from onnx.backend.test.case import node as onnx_nodes
 from onnx.helper import get_attribute_value
 
-from refnet.testing.pooling import OTHER_POOLING
+from refnet.testing.operators import all_specs
+from refnet.testing.operators.attention import OTHER_ATTENTION
+from refnet.testing.operators.shared.pooling import OTHER_POOLING
 from refnet.testing.spec import UnsupportedNode
-from refnet.testing.specs import all_specs
-from refnet.testing.specs.attention import OTHER_ATTENTION
 
 OPERATORS = {name: run for spec in all_specs().values() for name, run in spec.from_onnx.items()}
 

@@ -84,10 +84,10 @@ def test_every_way_of_tiling(pool, options, shape, rng):
 
 @pytest.mark.parametrize("pool", [MaxPool2d, AvgPool2d])
 def test_a_pixel_in_more_windows_than_shared_memory_holds(pool, monkeypatch, rng):
-    from refnet.cuda.runtime import image_tiles
+    from refnet.cuda.tuned.device import image_tiles
 
     monkeypatch.setattr(image_tiles, "TILE_SIZE", 8)
-    module = f"refnet.cuda.{'max' if pool is MaxPool2d else 'avg'}_pool2d"
+    module = f"refnet.cuda.tuned.{'max' if pool is MaxPool2d else 'avg'}_pool2d"
     monkeypatch.setattr(f"{module}.plan_tiles", image_tiles.plan_tiles.__wrapped__)
     check_parity(pool(3, 1, 1), rng.normal(size=(3, 2, 9, 33)).astype(np.float32)).assert_ok()
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet._dtypes import as_dtype
+from refnet._util.dtypes import as_dtype
 from tests.helpers import assert_close, run
 
 

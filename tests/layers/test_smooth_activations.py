@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet._dtypes import finfo
+from refnet._util.dtypes import finfo
 from tests.helpers import assert_close, run
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from refnet.testing.precision import is_float
+from refnet.testing.numerics.precision import is_float
 from tests.helpers import assert_close, parts_of, run
 
 

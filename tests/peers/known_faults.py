@@ -7,7 +7,7 @@ import numpy as np
 
 import refnet
 from refnet.testing import check_implementation
-from refnet.testing.precision import is_float
+from refnet.testing.numerics.precision import is_float
 from tests.helpers import run
 from tests.peers import libraries
 

@@ -7,7 +7,7 @@ from onnx import helper
 
 import refnet
 from refnet.testing.cases import with_placeholders
-from refnet.testing.specs import all_specs
+from refnet.testing.operators import all_specs
 
 ROWS = {"axis": -1}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet._dtypes import as_dtype, finfo
-from refnet.testing.tensors import to_host, to_torch
+from refnet._util.dtypes import as_dtype, finfo
+from refnet.testing.numerics.tensors import to_host, to_torch
 from tests.helpers import assert_close, run
 
 

@@ -9,8 +9,8 @@ from refnet.benchmark.measure import measure
 from refnet.benchmark.timers import Timer
 from refnet.benchmark.workloads import SUITE, first_of, workload
 from refnet.cuda import kernel_tools, to_device
-from refnet.testing.tensors import to_host
-from tests.cuda import fake_gpu
+from refnet.testing.numerics.tensors import to_host
+from tests.cuda.runtime import fake_gpu
 from tests.helpers import assert_close
 
 

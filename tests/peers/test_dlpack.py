@@ -5,7 +5,7 @@ import pytest
 
 import refnet
 from refnet.cuda import kernel_tools, to_device
-from tests.cuda import fake_gpu
+from tests.cuda.runtime import fake_gpu
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (), (0, 3)])

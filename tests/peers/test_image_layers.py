@@ -7,7 +7,7 @@ import pytest
 
 import refnet
 from refnet.testing import check_implementation
-from refnet.testing.specs import all_specs
+from refnet.testing.operators import all_specs
 from tests.helpers import assert_close, run
 
 POOLS = [("max_pool2d", {}), ("avg_pool2d", {}), ("avg_pool2d", {"count_include_pad": False})]

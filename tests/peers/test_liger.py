@@ -4,7 +4,7 @@ import pytest
 
 from refnet.compiler.architectures import architecture
 from refnet.emulator.frontends import triton_kernels
-from refnet.emulator.launch import Options
+from refnet.emulator.runtime.launch import Options
 from tests.peers.conftest import peer
 
 torch = peer("torch")

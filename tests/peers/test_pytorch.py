@@ -7,7 +7,7 @@ import pytest
 
 import refnet
 from refnet.testing.examples import examples
-from refnet.testing.specs import all_specs
+from refnet.testing.operators import all_specs
 from tests.helpers import assert_close
 from tests.peers.autograd import assert_agrees
 

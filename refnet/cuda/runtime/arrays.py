@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from refnet._dlpack import CPU, CUDA, as_host_array, is_on_a_gpu, to_dlpack
-from refnet._dtypes import is_float_type
+from refnet._util.dlpack import CPU, CUDA, as_host_array, is_on_a_gpu, to_dlpack
+from refnet._util.dtypes import is_float_type
 from refnet.cuda.runtime.choice import executor
 from refnet.cuda.runtime.drivers import Buffer, driver
 
@@ -89,7 +89,7 @@ class DeviceArray:
             raise BufferError("an array on a GPU cannot be read on the host without a copy")
 
         if target[0] == CUDA:
-            from refnet.cuda.runtime.convert import device_copy
+            from refnet.cuda.tuned.convert import device_copy
 
             array = device_copy(self) if copy else self
             return driver().export_dlpack(array, stream, max_version)

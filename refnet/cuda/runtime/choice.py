@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 
-from refnet._first_use import once
+from refnet._util.first_use import once
 from refnet.compiler import availability
 
 EXECUTORS = {

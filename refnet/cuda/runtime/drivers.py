@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import as_bits
-from refnet._first_use import once
-from refnet._instrumentation import profiles, sanitizing
+from refnet._util.dtypes import as_bits
+from refnet._util.first_use import once
+from refnet._util.instrumentation import profiles, sanitizing
 from refnet.compiler.architectures import architecture
 from refnet.cuda.runtime.choice import executor
 from refnet.cuda.runtime.pool import Pool
@@ -81,7 +81,7 @@ class EmulatorDriver:
     def __init__(self) -> None:
         from refnet.emulator import device_array
         from refnet.emulator.frontends.numba_kernels import launch_as_built
-        from refnet.emulator.launch import Options
+        from refnet.emulator.runtime.launch import Options
 
         self._device_array, self._launch = device_array, launch_as_built
         self._options = {checked: Options(architecture(), checked) for checked in (False, True)}

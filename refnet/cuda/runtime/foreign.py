@@ -59,7 +59,7 @@ class ForeignArray:
         return self.copy() if self.needs_copy else self.memory.reshape(self.shape)
 
     def copy(self) -> DeviceArray:
-        from refnet.cuda.runtime.convert import gather
+        from refnet.cuda.tuned.convert import gather
 
         shape, strides = self.shape or (1,), self.strides or (1,)
         return gather(self.memory, self.first, shape, strides, self.dtype).reshape(self.shape)
@@ -78,7 +78,7 @@ class ForeignArray:
 
 
 def copy_from_gpu(array: Any) -> DeviceArray:
-    from refnet.cuda.runtime.convert import device_copy
+    from refnet.cuda.tuned.convert import device_copy
 
     try:
         return device_copy(array) if isinstance(array, DeviceArray) else ForeignArray(array).copy()

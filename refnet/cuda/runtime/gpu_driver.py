@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from cuda.core.utils import StridedMemoryView
 
-from refnet._dlpack import offers_gpu_dlpack
-from refnet._dtypes import as_bits, is_bfloat16
-from refnet._instrumentation import profiles
+from refnet._util.dlpack import offers_gpu_dlpack
+from refnet._util.dtypes import as_bits, is_bfloat16
+from refnet._util.instrumentation import profiles
 from refnet.compiler.architectures import architecture
-from refnet.compiler.gpu import configure, flush_deallocations
+from refnet.compiler.numba.gpu import configure, flush_deallocations
 from refnet.cuda.runtime.drivers import (
     Buffer,
     Configuration,

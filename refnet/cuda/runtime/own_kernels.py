@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refnet._dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
-from refnet._dtypes import as_dtype
-from refnet._first_use import defer_interrupts
-from refnet._instrumentation import profiles
+from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
+from refnet._util.dtypes import as_dtype
+from refnet._util.first_use import defer_interrupts
+from refnet._util.instrumentation import profiles
 from refnet.cuda.runtime import arrays
 from refnet.cuda.runtime.arrays import DeviceArray, is_device_type
 from refnet.cuda.runtime.choice import executor
@@ -30,7 +30,7 @@ def kernel_tools() -> KernelTools:
     `cuda` takes the place of `from numba import cuda`. `launch(kernel)[blocks, threads](*args)`
     runs a `@cuda.jit` kernel on NumPy arrays, device arrays and other libraries' arrays, in place.
     """
-    from refnet.cuda.runtime.language import cuda
+    from refnet.cuda.language import cuda
 
     return KernelTools(cuda, launch)
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from refnet.compiler import toolchain
 from refnet.compiler.architectures import architecture
 from refnet.compiler.availability import why_no_compiler
+from refnet.compiler.numba import toolchain
 from refnet.emulator.frontends import numba_kernels, ptx_kernels, triton_kernels
-from refnet.emulator.launch import Options, unpack
+from refnet.emulator.runtime.launch import Options, unpack
 
 
 def emulate(

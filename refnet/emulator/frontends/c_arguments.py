@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from refnet.emulator.frontends.host_arrays import host_array
-from refnet.emulator.memory import Memory
+from refnet.emulator.runtime.memory import Memory
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _POINTER = np.dtype(np.uint64)

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from refnet._tables import printable
-from refnet.compiler import nvrtc
+from refnet._util.tables import printable
 from refnet.compiler.architectures import Architecture, architecture
-from refnet.compiler.mangling import function_name, qualified_name
+from refnet.compiler.cuda_cpp import nvrtc
+from refnet.compiler.cuda_cpp.mangling import function_name, qualified_name
 from refnet.emulator.errors import LoadError
 from refnet.emulator.frontends.c_arguments import BFLOAT16, CParameter
 from refnet.emulator.frontends.ptx_kernels import LoadedKernel, compiled_kernel, read_source
-from refnet.emulator.parser import find_kernel, kernels_of, link, no_such_kernel
-from refnet.emulator.program import Program
-from refnet.emulator.source_lines import register_text
-from refnet.emulator.syntax import Module, read_module
-from refnet.emulator.variables import Linker
+from refnet.emulator.ptx.parser import find_kernel, kernels_of, link, no_such_kernel
+from refnet.emulator.ptx.program import Program
+from refnet.emulator.ptx.source_lines import register_text
+from refnet.emulator.ptx.syntax import Module, read_module
+from refnet.emulator.ptx.variables import Linker
 
 Folder = str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refnet._dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
+from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
 from refnet.compiler.availability import emulator_is_installed
 
 
@@ -20,7 +20,7 @@ def host_array(name: str, value: Any) -> np.ndarray | None:
             raise TypeError(f"argument {name!r} is big-endian, and a GPU is little-endian")
         return value
     if emulator_is_installed.is_set() and hasattr(value, "__cuda_array_interface__"):
-        from refnet.emulator.numba_device.memory import as_numpy
+        from refnet.emulator.frontends.numba_device.memory import as_numpy
 
         return as_numpy(value)
     if is_on_a_gpu(value):

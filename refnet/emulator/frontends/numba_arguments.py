@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from refnet.emulator.frontends.host_arrays import host_array
-from refnet.emulator.memory import Memory
+from refnet.emulator.runtime.memory import Memory
 
 ToArray = Callable[[Any], np.ndarray]  # the memory in which the kernel is to find an argument
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._instrumentation import profiles
-from refnet.compiler import linking, toolchain
+from refnet._util.instrumentation import profiles
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture
-from refnet.compiler.cache import cached_ptx
-from refnet.compiler.cache_key import cache_key
-from refnet.compiler.patches import variable_of
+from refnet.compiler.numba import linking, toolchain
+from refnet.compiler.numba.cache import cached_ptx
+from refnet.compiler.numba.cache_key import cache_key
+from refnet.compiler.numba.patches import variable_of
 from refnet.emulator.errors import prefixed
 from refnet.emulator.frontends.numba_arguments import ToArray, marshal, on_host
-from refnet.emulator.launch import CompiledKernel, Options, execute
-from refnet.emulator.memory import Memory
-from refnet.emulator.parser import parse
+from refnet.emulator.ptx.parser import parse
+from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
+from refnet.emulator.runtime.memory import Memory
 
 
 class NumbaKernel(NamedTuple):

@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refnet.compiler import linking
 from refnet.compiler.architectures import ARCHITECTURES, Architecture, architecture
-from refnet.compiler.mangling import function_name, variable_name
+from refnet.compiler.cuda_cpp.mangling import function_name, variable_name
+from refnet.compiler.numba import linking
 from refnet.emulator.errors import KernelError, LoadError
 from refnet.emulator.frontends.c_arguments import CParameter, marshal
-from refnet.emulator.launch import CompiledKernel, Options, execute
-from refnet.emulator.memory import Memory
-from refnet.emulator.parser import find_kernel, kernels_of, link
-from refnet.emulator.program import Parameter, Program
-from refnet.emulator.source_lines import quote, register_text
-from refnet.emulator.syntax import MAX_CHARACTERS, read_module
+from refnet.emulator.ptx.parser import find_kernel, kernels_of, link
+from refnet.emulator.ptx.program import Parameter, Program
+from refnet.emulator.ptx.source_lines import quote, register_text
+from refnet.emulator.ptx.syntax import MAX_CHARACTERS, read_module
+from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
+from refnet.emulator.runtime.memory import Memory
 
 
 @dataclass(eq=False, repr=False)

@@ -12,10 +12,10 @@ import numpy as np
 from refnet.compiler.architectures import Architecture
 from refnet.emulator.errors import KernelError, prefixed
 from refnet.emulator.frontends.host_arrays import host_array
-from refnet.emulator.lanes import WARP, Dim3
-from refnet.emulator.launch import CompiledKernel, Options, execute
-from refnet.emulator.memory import Memory
-from refnet.emulator.parser import parse
+from refnet.emulator.ptx.parser import parse
+from refnet.emulator.runtime.lanes import WARP, Dim3
+from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
+from refnet.emulator.runtime.memory import Memory
 
 
 def is_kernel(kernel: Any) -> bool:
@@ -39,14 +39,14 @@ def launch(kernel: Any, options: Options, grid: Any, /, *args: Any, **keywords: 
 
 def emulating(options: Options) -> AbstractContextManager[None]:
     """Inside the block, this thread's launches of Triton kernels go to the emulator."""
-    from refnet.compiler import triton_patches
+    from refnet.compiler.triton import patches as triton_patches
 
     return triton_patches.active(_driver(options))
 
 
 def install(options: Options) -> None:
     """From now on every launch of a Triton kernel goes to the emulator, in every thread."""
-    from refnet.compiler import triton_patches
+    from refnet.compiler.triton import patches as triton_patches
 
     triton_patches.set_active(_driver(options))
 
@@ -57,7 +57,7 @@ def turn_interpreter_off() -> None:
 
 
 def _driver(options: Options) -> Any:
-    from refnet.compiler.triton_driver import Driver
+    from refnet.compiler.triton.driver import Driver
 
     return Driver(options.arch, _pointer, partial(_execute, options))
 
@@ -79,7 +79,7 @@ def _pointer(name: str, value: Any) -> _Pointer | None:
 
 
 def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...]) -> None:
-    from refnet.compiler.triton_arguments import parameters
+    from refnet.compiler.triton.arguments import parameters
 
     memory = Memory()
     values = [_marshal(*parameter, memory) for parameter in parameters(compiled, args)]
@@ -90,7 +90,7 @@ def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...])
 
 @cache
 def _parsed(compiled: Any, arch: Architecture) -> CompiledKernel:
-    from refnet.compiler.triton_resources import built_for
+    from refnet.compiler.triton.resources import built_for
 
     function = compiled.src.fn.fn
     with prefixed(f"kernel {function.__name__}"):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet._dtypes import as_dtype
+from refnet._util.dtypes import as_dtype
 from refnet.core.backends import CPU
 from refnet.core.layer import Layer
 from refnet.core.names import a_few
@@ -31,9 +31,15 @@ from refnet.testing.activations.pairing import (
 from refnet.testing.activations.replay import INPUT, Place, layers_by_name, replay
 from refnet.testing.activations.report import ActivationReport
 from refnet.testing.activations.verdict import RUNS, LayerResult, judge_layer
-from refnet.testing.passes import check_is_layer
-from refnet.testing.precision import float_type, is_float, rounded, underflow, unit_roundoff
-from refnet.testing.tracking.monte_carlo import MonteCarloBackend
+from refnet.testing.numerics.passes import check_is_layer
+from refnet.testing.numerics.precision import (
+    float_type,
+    is_float,
+    rounded,
+    underflow,
+    unit_roundoff,
+)
+from refnet.testing.numerics.tracking.monte_carlo import MonteCarloBackend
 
 FLOAT64 = np.dtype(np.float64)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from refnet._dtypes import as_dtype
+from refnet._util.dtypes import as_dtype
 
 
 def read_activations(path: Path) -> dict[str, np.ndarray]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._dtypes import as_dtype, is_float_type
+from refnet._util.dtypes import as_dtype, is_float_type
 from refnet.testing.activations.replay import INPUT, ROOT, Place
-from refnet.testing.precision import is_float, rounded, unit_roundoff
-from refnet.testing.tensors import to_host
+from refnet.testing.numerics.precision import is_float, rounded, unit_roundoff
+from refnet.testing.numerics.tensors import to_host
 
 CALLER = "check_activations"
 INPUT_NAMES = ("input_ids", "pixel_values")  # under which a file keeps the model's input

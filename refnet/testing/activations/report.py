@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from refnet._tables import Table
+from refnet._util.tables import Table
 from refnet.core.names import a_few
 from refnet.testing.activations.verdict import LayerResult
-from refnet.testing.report import TableReport
+from refnet.testing.verdicts.report import TableReport
 
 _HEADINGS = ("layer", "result", "error", "allowed", "worst element")
 

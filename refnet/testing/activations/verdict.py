@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refnet.testing.comparison import TOO_WIDE, Comparison, compare
+from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison, compare
 
 RUNS = 8
 ELEMENT_MARGIN = 10  # an element may be this many of its scales out

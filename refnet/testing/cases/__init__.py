@@ -14,13 +14,13 @@ from refnet.core.registry import LAYERS
 from refnet.testing.cases.case import STRIDED_LAYOUTS, Case, build_layer
 from refnet.testing.cases.families import generic_cases
 from refnet.testing.cases.kinds import KINDS, ON_REQUEST
+from refnet.testing.cases.limits import check_options_fit
 from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.limits import check_options_fit
-from refnet.testing.outputs import checked_outputs
-from refnet.testing.passes import map_outputs, random_gradient, rows_are_independent
-from refnet.testing.precision import float_type, is_float, rounded
+from refnet.testing.numerics.passes import map_outputs, random_gradient, rows_are_independent
+from refnet.testing.numerics.precision import float_type, is_float, rounded
+from refnet.testing.operators import all_specs, class_named, is_op, optimizer_specs, spec_named
 from refnet.testing.sizes import Rule, Sizes
-from refnet.testing.specs import all_specs, class_named, is_op, optimizer_specs, spec_named
+from refnet.testing.verdicts.outputs import checked_outputs
 
 __all__ = ["Case", "list_cases"]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from refnet.testing.outputs import as_variant
-from refnet.testing.precision import is_float
-from refnet.testing.specs import class_named, is_op, spec_named
+from refnet.testing.numerics.precision import is_float
+from refnet.testing.operators import class_named, is_op, spec_named
+from refnet.testing.verdicts.outputs import as_variant
 
 STRIDED_LAYOUTS = ("transposed", "padded", "stepped")
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.random import Generator
 
 from refnet.core.checks import Shape
+from refnet.testing.cases.limits import MAX_ELEMENTS
 from refnet.testing.cases.request import CaseInputs, CaseRequest, along
 from refnet.testing.cases.rows import MOST_ROWS, SOME_WIDTHS
-from refnet.testing.limits import MAX_ELEMENTS
 
 LOGIT_KINDS = (
     "one-hot",

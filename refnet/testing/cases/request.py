@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from refnet.testing.cases.limits import check_elements
 from refnet.testing.cases.rows import MOST_ROWS, PATTERNS, ordinary
 from refnet.testing.cases.sweep import sweep
-from refnet.testing.limits import check_elements
+from refnet.testing.operators import class_named
 from refnet.testing.sizes import COMPOSITE_ROWS_AND_WIDTH, Rule, Rules, Sizes, SizeSpec
 from refnet.testing.spec import Options
-from refnet.testing.specs import class_named
 
 LAST_KINDS = ("strided", "rank", "many-rows", "huge")  # every layer gets these, after its own
 MAX_WIDTH_OF_MANY_ROWS = 16  # when the options fix a larger width, that kind is left out

@@ -1,0 +1,102 @@
+"""Telling where another library's array is, and reading one that is on the host.
+
+DLPack is the exchange protocol of the Python array API standard. The CUDA Array Interface is an
+older one, for NVIDIA GPUs alone. `refnet/cuda/runtime/foreign.py` reads arrays that are on a GPU.
+
+NumPy's DLPack has no bfloat16. So NumPy handles such an array as uint16, and the type's code is
+changed in the capsule, which is made for one exchange alone.
+"""
+
+import ctypes
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from refnet._util.dtypes import as_bits, as_dtype, is_bfloat16
+
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # DLDeviceType, in dlpack.h
+UNSIGNED, BFLOAT = 1, 4  # DLDataTypeCode
+
+# The standard asks for BufferError, and NumPy raises RuntimeError for a dtype that it lacks.
+DLPACK_ERRORS = (BufferError, RuntimeError)
+
+
+def is_on_a_gpu(value: Any) -> bool:
+    return offers_gpu_dlpack(value) or hasattr(value, "__cuda_array_interface__")
+
+
+def offers_gpu_dlpack(value: Any) -> bool:
+    # An array may be on a device that DLPack has no name for, or on several.
+    with suppress(AttributeError, BufferError, ValueError):
+        return value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+    return False
+
+
+def as_host_array(value: Any) -> np.ndarray:
+    """`np.asarray`, with DLPack for the arrays that it cannot read."""
+    try:
+        array = np.asarray(value)
+    except TypeError:  # from PyTorch, for bfloat16
+        if is_on_a_gpu(value) or not hasattr(value, "__dlpack__"):
+            raise
+    else:  # An array that offers only DLPack has been wrapped as one Python object.
+        if array.dtype != object or array is value or not hasattr(value, "__dlpack__"):
+            return array
+    try:
+        return from_dlpack(value)
+    except DLPACK_ERRORS as error:
+        raise TypeError(str(error)) from error
+
+
+def from_dlpack(value: Any) -> np.ndarray:
+    """`np.from_dlpack`, which also takes bfloat16."""
+    relabelled = False
+
+    def export(**options: Any) -> Any:
+        nonlocal relabelled
+        capsule = value.__dlpack__(**options)
+        tensor = _tensor_in(capsule)
+        if relabelled := (tensor.code, tensor.bits) == (BFLOAT, 16):
+            tensor.code = UNSIGNED
+        return capsule
+
+    array = np.from_dlpack(SimpleNamespace(__dlpack__=export))
+    return array.view(as_dtype("bfloat16")) if relabelled else array
+
+
+def to_dlpack(array: np.ndarray, **options: Any) -> Any:
+    """`array.__dlpack__`, which also takes bfloat16."""
+    capsule = as_bits(array).__dlpack__(**options)
+    if is_bfloat16(array.dtype):
+        _tensor_in(capsule).code = BFLOAT
+    return capsule
+
+
+class _Tensor(ctypes.Structure):
+    """The start of DLTensor, as far as its type."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+# Where the DLTensor is, by the capsule's name. Since DLPack 1.0 a header comes before it.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _tensor_in(capsule: Any) -> _Tensor:
+    if (name := _name_of(capsule)) not in _OFFSETS:
+        raise BufferError(f"the capsule is named {name!r}; expected an unused one of DLPack's")
+    return _Tensor.from_address(_address_in(capsule, name) + _OFFSETS[name])

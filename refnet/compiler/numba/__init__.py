@@ -1,0 +1,1 @@
+"""From a Numba kernel to PTX, with no GPU."""

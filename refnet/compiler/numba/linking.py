@@ -1,0 +1,157 @@
+"""From the LLVM IR of a Numba kernel, and the files that it links, to code for an architecture.
+
+Numba does this with cuda.core, which wants a driver. NVVM, NVRTC and nvJitLink do not.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from refnet.compiler.cuda_cpp.nvrtc import compile_source
+from refnet.compiler.numba.checks import with_checks
+from refnet.compiler.numba.patches import with_array_names
+
+Library = Any  # Numba's CUDACodeLibrary
+
+
+class Resources(NamedTuple):
+    registers: int  # per thread
+    stack_bytes: int  # per thread: register spills, and local arrays that stayed in memory
+    shared_bytes: int  # per block, without the dynamic shared memory that a launch adds
+
+
+def ptx_modules(library: Library, cc: tuple[int, int], checked: bool) -> list[str]:
+    """The kernel's module, and then any PTX files that it links."""
+    modules = list(map(with_array_names, library.llvm_strs))
+    if checked:
+        modules = list(map(with_checks, modules))
+    ltoir, ptx = _linked_files(library, cc)
+    if not ltoir:
+        return [_run_nvvm(library, modules, cc).decode().strip("\0").strip(), *ptx]
+    ltoir.insert(0, _run_nvvm(library, modules, cc, **{"gen-lto": None}))
+    return [_link(ltoir, [], cc, "-ptx", "-lineinfo").strip("\0"), *ptx]
+
+
+def resources(library: Library, cc: tuple[int, int]) -> Resources:
+    """What a kernel needs on a GPU, from building it all the way as a real launch does."""
+    return _resources_in(_build_log(library, cc))
+
+
+def ptx_resources(ptx: str, kernel: str, cc: tuple[int, int]) -> Resources:
+    """The same for one kernel of a module of PTX."""
+    log = _link([], [ptx], cc, "-Xptxas=-v", "-verbose", "-no-cache")
+    own_lines = re.search(rf"entry function '{re.escape(kernel)}'.*?Used .*?\n", log, re.DOTALL)
+    return _resources_in(own_lines[0] if own_lines else log)
+
+
+def _resources_in(log: str) -> Resources:
+    figures = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem")
+    return Resources(*(_largest(figure, log) for figure in figures))
+
+
+def constant_bytes(library: Library, cc: tuple[int, int]) -> int:
+    return _largest(r"(\d+) bytes cmem\[3\]", _build_log(library, cc))  # bank 0 is the parameters'
+
+
+def _build_log(library: Library, cc: tuple[int, int]) -> str:
+    ltoir, ptx = _linked_files(library, cc)
+    ltoir.insert(0, _run_nvvm(library, library.llvm_strs, cc, **{"gen-lto": None}))
+    return _link(ltoir, ptx, cc, "-Xptxas=-v", "-verbose", "-no-cache")
+
+
+def _largest(pattern: str, log: str) -> int:
+    return max(map(int, re.findall(pattern, log)), default=0)
+
+
+def _run_nvvm(library: Library, modules: list[str], cc: tuple[int, int], **options: Any) -> bytes:
+    """Always optimised, even under debug=True."""
+    from numba.cuda.cudadrv import nvrtc, nvvm
+
+    fastmath, arch = library._nvvm_options.get("fastmath", False), nvrtc.get_arch_option(*cc)
+    modules = list(map(_with_lines_only, modules))
+    return nvvm.compile_ir(modules, fastmath=fastmath, opt=3, arch=arch, **options)
+
+
+def _with_lines_only(module: str) -> str:
+    """Along with lines Numba tracks variables, and on some large kernels NVVM then fails."""
+    module = re.sub(r'call void @"llvm\.dbg\..*', "", module)
+    module = module.replace("emissionKind: FullDebug", "emissionKind: DebugDirectivesOnly")
+    module = re.sub(r"(?ms)^define [^\n]*!dbg (!\d+)\s.*?^\}", _with_places_of_nrt_calls, module)
+    # This flag must be declared as NVRTC declares it, or the two cannot be linked.
+    return module.replace('i32 2, !"Debug Info Version"', 'i32 1, !"Debug Info Version"')
+
+
+def _with_places_of_nrt_calls(function: re.Match[str]) -> str:
+    """LLVM can inline a call only if it has a line, and Numba gives some of its own none."""
+    unplaced = r'(?m)call .*@"NRT_\w+"\(.*\)$'
+    return re.sub(unplaced, rf"\g<0>, !dbg !DILocation(line: 0, scope: {function[1]})", function[0])
+
+
+def _linked_files(library: Library, cc: tuple[int, int]) -> tuple[list[bytes], list[str]]:
+    """As LTO IR and as PTX. Numba's own float16 and bfloat16 arithmetic is such a file, in C++."""
+    from numba.cuda import LTOIR, CUSource, LinkableCode, PTXSource
+
+    ltoir, ptx = [], []
+    for file in map(LinkableCode.from_path_or_obj, library._linking_files):
+        if isinstance(file, CUSource):
+            ltoir.append(compile_cuda(_text(file.data), file.name, cc, "LTOIR"))
+        elif isinstance(file, LTOIR):
+            ltoir.append(file.data)
+        elif isinstance(file, PTXSource):
+            ptx.append(_text(file.data))
+        else:
+            raise NotImplementedError(
+                f"the kernel links {file.name}, which is machine code; "
+                "the emulator can link only CUDA C++, PTX and LTO IR"
+            )
+    return ltoir, ptx
+
+
+def _text(data: str | bytes) -> str:
+    return data if isinstance(data, str) else data.decode()
+
+
+@cache
+def compile_cuda(
+    source: str, name: str, cc: tuple[int, int], output: Literal["PTX", "LTOIR"]
+) -> bytes:
+    """C++ that may include Numba's headers."""
+    from numba import cuda
+
+    numba_folder = Path(cuda.__file__).parent
+    folders = [
+        numba_folder / "include" / str(cuda.runtime.get_version()[0]),
+        numba_folder / "memory_management",
+        *filter(None, cuda.config.CUDA_NVRTC_EXTRA_SEARCH_PATHS.split(":")),
+    ]
+    options = [f"-arch=sm_{cc[0]}{cc[1]}", *(f"-I{folder}" for folder in folders)]
+    options += ["-dlto", "-rdc=true"] if output == "LTOIR" else []
+    return compile_source(source.encode(), name, options, output).code
+
+
+def _link(ltoir: list[bytes], ptx: list[str], cc: tuple[int, int], *flags: str) -> str:
+    """Link-time optimisation. It gives the PTX if `-ptx` is among the flags, and else its log."""
+    from cuda.bindings import nvjitlink
+
+    def read(size_of: Any, fill: Any) -> str:
+        text = bytearray(size_of(linker))
+        fill(linker, text)
+        return text.decode()
+
+    options = [f"-arch=sm_{cc[0]}{cc[1]}", *["-lto"] * bool(ltoir), *flags]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        for code in ltoir:
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
+        for code in map(str.encode, ptx):
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "kernel")
+        nvjitlink.complete(linker)
+        if "-ptx" in flags:
+            return read(nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx)
+        return read(nvjitlink.get_info_log_size, nvjitlink.get_info_log)
+    except nvjitlink.nvJitLinkError as error:
+        error.add_note(read(nvjitlink.get_error_log_size, nvjitlink.get_error_log).strip("\0"))
+        raise
+    finally:
+        nvjitlink.destroy(linker)

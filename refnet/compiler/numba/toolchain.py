@@ -1,0 +1,112 @@
+"""Compiling a kernel without a GPU, and Numba's types for its arguments."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from refnet._util.first_use import defer_interrupts
+from refnet.compiler.availability import load_numba
+from refnet.compiler.numba import checks, linking, patches
+from refnet.compiler.numba.linking import Resources
+
+COMPUTE_CAPABILITY = (7, 5)  # the oldest that CUDA 13 supports: a T4
+
+
+@contextmanager
+def compiler_lock() -> Iterator[None]:
+    """Numba's own re-entrant lock, which users' compilations also take, with Ctrl-C deferred."""
+    load_numba()
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+
+    with defer_interrupts(), global_compiler_lock:
+        yield
+
+
+def is_kernel_type(cls: type) -> bool:
+    return cls.__name__ == "CUDADispatcher"
+
+
+def is_type(value: Any) -> bool:
+    """Whether this is one of Numba's or LLVM's types, such as float32."""
+    from llvmlite import ir
+    from numba import types as numba_types
+    from numba.cuda import types
+
+    return isinstance(value, numba_types.Type | types.Type | ir.Type)
+
+
+def generator_of(value: Any) -> Any:
+    """The function that generates an @intrinsic's code, or None if this is no intrinsic."""
+    return getattr(value, "_defn", None)
+
+
+def type_of(argument: Any) -> Any:
+    """The type that Numba gives an argument at a real launch."""
+    from numba.cuda.typing.typeof import typeof
+
+    return typeof(argument)
+
+
+def spell(type_: Any) -> tuple[Any, ...]:
+    """A type in full. Its own name leaves out the fields of a named tuple."""
+    members = [spell(member) for member in getattr(type_, "types", ())]
+    return str(type_), list(getattr(type_, "fields", ())), members
+
+
+def declared_signature(kernel: Any, types: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The one of a kernel's signatures that takes arguments of these types, if it has any."""
+    if kernel._can_compile:
+        return types
+    chosen = kernel.typingctx.resolve_overload(kernel, kernel.nopython_signatures, types, {})
+    if chosen is None:
+        expected = " or ".join(map(str, kernel.signatures))
+        raise TypeError(f"{kernel.__qualname__} takes {expected}, not {types}")
+    return chosen.args
+
+
+@compiler_lock()
+def specialize(kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int]) -> Any:
+    """Numba's record of a kernel for one signature. Its `library` holds the LLVM IR."""
+    from numba.cuda.dispatcher import _Kernel
+
+    with patches.patched_numba(cc):
+        return _Kernel(kernel.py_func, signature, **kernel.targetoptions)
+
+
+@compiler_lock()
+def compile_to_ptx(
+    kernel: Any,
+    signature: tuple[Any, ...],
+    cc: tuple[int, int] = COMPUTE_CAPABILITY,
+    checked: bool = False,
+) -> str:
+    """PTX that says from which line of Python each instruction came."""
+    return linking.ptx_modules(specialize(kernel, signature, cc).library, cc, checked)[0]
+
+
+@compiler_lock()
+def resources(kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int]) -> Resources:
+    return linking.resources(specialize(kernel, signature, cc).library, cc)
+
+
+def identity() -> tuple[Any, ...]:
+    """What the PTX depends on besides the kernel: versions, settings, and how refnet compiles."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    return (*_installed(), settings)
+
+
+@cache
+def _installed() -> tuple[Any, ...]:
+    from numba.cuda.cudadrv import nvvm
+
+    packages = [metadata.version(name) for name in ("numba", "numba-cuda", "llvmlite", "numpy")]
+    libdevice = hashlib.sha256(nvvm.LibDevice().get()).hexdigest()
+    files = (__file__, checks.__file__, linking.__file__, patches.__file__)
+    sources = [Path(file).read_bytes() for file in (*files, Path(__file__).parent / "bfloat16.py")]
+    return sys.version, packages, nvvm.NVVM().get_version(), libdevice, sources

@@ -1,0 +1,163 @@
+"""The changes to Triton that send a launch to our driver, and leave the rest of its work alone.
+
+Triton still specialises, compiles and caches each kernel, and runs its heuristics and hooks. Each
+replacement calls straight through to the original unless our driver is active in the calling
+thread, so launches on a real GPU can go on beside ours.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import triton
+from triton.compiler.compiler import ASTSource, CompiledKernel
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.driver import DriverConfig, driver
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction
+
+from refnet._util.first_use import once
+from refnet._util.tracebacks import hide_own_frames
+from refnet.compiler.triton import arguments as triton_arguments
+from refnet.compiler.triton import resources as triton_resources
+from refnet.compiler.triton.driver import MAX_THREADS, WARP, Driver
+
+Function = Callable[..., Any]
+
+_in_this_thread: ContextVar[Driver | None] = ContextVar("triton_driver", default=None)
+
+
+@contextmanager
+def active(ours: Driver) -> Iterator[None]:
+    """Use the driver inside the block, in this thread alone."""
+    _patch()
+    token = _in_this_thread.set(ours)
+    try:
+        yield
+    finally:
+        _in_this_thread.reset(token)
+
+
+def set_active(ours: Driver) -> None:
+    """Use the driver from now on, in every thread."""
+    _patch()
+    driver.set_active(ours)
+
+
+@once
+def _patch() -> None:
+    if not isinstance(triton.language.sum, JITFunction):
+        raise RuntimeError(
+            "Triton was imported in interpreter mode, in which it compiles nothing. "
+            "Start again without TRITON_INTERPRET=1"
+        )
+    usual = DriverConfig.active.fget
+    DriverConfig.active = property(lambda config: _in_this_thread.get() or usual(config))
+    _replace(JITFunction, "run", _run)
+    _replace(Autotuner, "run", _run_without_benchmarks)
+    _replace(ASTSource, "hash", _hash_with_file)
+    _replace(CompiledKernel, "_init_handles", _load)
+
+
+def _replace(cls: type, name: str, replacement: Function) -> None:
+    original = getattr(cls, name)
+
+    @hide_own_frames
+    @wraps(original)
+    def dispatch(*args: Any, **options: Any) -> Any:
+        if isinstance(_in_this_thread.get() or driver._active, Driver):
+            return replacement(original, *args, **options)
+        return original(*args, **options)
+
+    setattr(cls, name, dispatch)
+
+
+def _run(
+    original: Function, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **keywords: Any
+) -> CompiledKernel:
+    """Triton compiles for the arrays' addresses on our device, and the launch gets the arrays."""
+    arguments = triton_arguments.bind(kernel, args, keywords)
+    if (device := driver.active.get_current_device()) not in kernel.device_caches:
+        *caches, binder = kernel.create_binder()
+        kernel.device_caches[device] = *caches, partial(_specialise, kernel, binder)
+    compiled = original(kernel, *args, grid=None, warmup=True, **keywords)
+    if not warmup:
+        compiled[triton_arguments.grid_sizes(grid, arguments)](*arguments.values())
+    return compiled
+
+
+def _specialise(kernel: JITFunction, binder: Function, /, *args: Any, **keywords: Any) -> Any:
+    args, keywords = triton_arguments.for_compiler(kernel, args, keywords, driver.active.pointer)
+    return binder(*args, **keywords)
+
+
+def _hash_with_file(original: Function, source: ASTSource) -> str:
+    """Triton's cache ignores a file's name, so a moved kernel's errors would give the old one."""
+    return f"{original(source)}-{source.fn.fn.__code__.co_filename}"
+
+
+def _load(original: Function, compiled: CompiledKernel) -> None:
+    """The checks that Triton makes as it loads a kernel onto a GPU."""
+    if compiled._run is not None:
+        return
+    for needed, limit, what in (
+        (compiled.metadata.shared, driver.active.arch.max_shared_bytes, "shared memory"),
+        (compiled.metadata.num_warps * WARP, MAX_THREADS, "threads"),
+    ):
+        if needed > limit:
+            raise OutOfResources(needed, limit, what)
+    used = triton_resources.of_binary(compiled)
+    compiled.n_regs, compiled.n_spills = used.registers, used.stack_bytes // 4
+    compiled._run = partial(_launch, compiled)
+
+
+def _launch(compiled: CompiledKernel, x: int, y: int, z: int, *rest: Any) -> None:
+    # The stream, the function's handle, two kinds of metadata and two hooks precede the arguments.
+    driver.active.launch(compiled, (x, y, z), rest[6:])
+
+
+# For each autotuner and device, the configs that it has chosen. Its own `cache` is for real GPUs.
+_chosen: WeakKeyDictionary[Autotuner, dict[str, dict[Any, Any]]] = WeakKeyDictionary()
+
+
+def _run_without_benchmarks(
+    original: Function, autotuner: Autotuner, /, *args: Any, **keywords: Any
+) -> CompiledKernel:
+    """The autotuner takes the first config that fits, so the kernel runs exactly once."""
+    has_found_one = False
+
+    def rank(*args: Any, config: triton.Config, **keywords: Any) -> list[float]:
+        nonlocal has_found_one
+        if has_found_one:
+            return [math.inf]
+        try:
+            compile_only = keywords | {"warmup": True}
+            autotuner.fn.run(*args, **compile_only, **config.all_kwargs())._init_handles()
+        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+            return [math.inf]
+        has_found_one = True
+        return [0.0]
+
+    ours = copy.copy(autotuner)
+    ours.cache = _chosen.setdefault(autotuner, {}).setdefault(
+        driver.active.get_current_device(), {}
+    )
+    ours.cache_results, ours._bench = False, rank
+    if not autotuner.user_defined_pre_hook:
+        ours.pre_hook = partial(_reset_to_zero, autotuner.reset_to_zero)
+    compiled = original(ours, *args, **keywords)
+    autotuner.best_config = ours.best_config  # programs read it, and Triton does not
+    return compiled
+
+
+def _reset_to_zero(names: list[str], arguments: dict[str, Any], reset_only: bool) -> None:
+    """Triton's own hook, which runs once it has chosen a config, takes only PyTorch's tensors."""
+    for name in names:
+        if pointer := driver.active.pointer(name, arguments[name]):
+            pointer.array[...] = 0

@@ -1,0 +1,113 @@
+"""Casting, copying and checking arrays on the device, without a trip to the host."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from refnet._util.dtypes import compute_type, is_bfloat16, is_float_type
+from refnet.cuda.language import Buffer, Real, cuda
+from refnet.cuda.runtime.arrays import DeviceArray, empty, to_device
+from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
+
+
+def cast(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
+    return array if array.dtype == dtype else device_copy(array, dtype)
+
+
+def device_copy(array: DeviceArray, dtype: DTypeLike | None = None) -> DeviceArray:
+    flat = gather(array, 0, (array.size,), (1,), array.dtype if dtype is None else dtype)
+    return flat.reshape(array.shape)
+
+
+def cast_all(dtype: DTypeLike, *arrays: DeviceArray) -> tuple[DeviceArray, ...]:
+    return tuple(cast(array, dtype) for array in arrays)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+    result = empty(shape, dtype)
+    launch_each(_clear, result.size, result)
+    return result
+
+
+@cuda.jit
+def _clear(result: Buffer) -> None:
+    if thread_index() < len(result):
+        result[thread_index()] = 0
+
+
+def gather(
+    source: DeviceArray,
+    first: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: DTypeLike,
+) -> DeviceArray:
+    """A C-ordered copy of a strided view of `source`. `first` and `strides` count elements."""
+    result = empty(shape, dtype)
+    via: Real = _intermediate_type(source.dtype, result.dtype).type
+    launch_each(_gather_kernel(via), result.size, source, first, shape, strides, result)
+    return result
+
+
+@cache
+def _intermediate_type(source: np.dtype, target: np.dtype) -> np.dtype:
+    """Numba cannot convert every type to a 16-bit float. The one in between must round nothing."""
+    if not is_float_type(target) or target.itemsize > 2:
+        return target
+    if source == np.float64:
+        return source
+    if source.kind in "iu" and is_bfloat16(target):
+        return np.dtype(f"{source.kind}8")
+    return np.dtype(np.float32)  # An integer that this rounds overflows float16 anyway.
+
+
+@cache
+def _gather_kernel(via: Real) -> Kernel:
+    @cuda.jit
+    def kernel(
+        source: Buffer, first: int, shape: tuple[int, ...], strides: tuple[int, ...], result: Buffer
+    ) -> None:
+        index = thread_index()
+        if index < len(result):
+            offset, rest = first, index
+            for axis in range(len(shape) - 1, 0, -1):
+                offset += rest % shape[axis] * strides[axis]
+                rest //= shape[axis]
+            result[index] = via(source[offset + rest * strides[0]])
+
+    return kernel
+
+
+def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> DeviceArray | None:
+    """int64 labels with -1 for "ignored", or None if any is not a class.
+
+    The host has to wait for the kernel, to read the flag that it sets for an invalid label.
+    """
+    labels, faulty = empty(target.shape, np.int64), to_device(np.zeros(1, np.int32))
+    via: Real = compute_type(target.dtype).type if is_float_type(target.dtype) else np.int64
+    ignoring = (ignore_label is not None, ignore_label or 0)
+    launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)
+    return None if float(faulty) else labels
+
+
+@cache
+def _labels_kernel(via: Real) -> Kernel:
+    @cuda.jit
+    def kernel(
+        target: Buffer, classes: int, ignoring: bool, ignored: int, labels: Buffer, faulty: Buffer
+    ) -> None:
+        index = thread_index()
+        if index < len(labels):
+            value = via(target[index])
+            in_range = via(0) <= value <= via(classes)  # NaN and inf must not reach int64()
+            label = np.int64(value) if in_range else -1
+            if ignoring and value == via(ignored):
+                labels[index] = -1
+            elif 0 <= label < classes and via(label) == value:
+                labels[index] = label
+            else:
+                faulty[0] = 1
+
+    return kernel

@@ -1,0 +1,246 @@
+"""What the kernels of flash attention share: finding a block's tile, and working on its scores."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float32, int32, uint64
+
+from refnet.cuda.language import (
+    Buffer,
+    DeviceFunction,
+    Real,
+    Registers,
+    cuda,
+    device_function,
+    math,
+)
+from refnet.cuda.runtime.arrays import DeviceArray
+from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
+from refnet.cuda.tuned.device.instructions import ex2, mul_rn
+from refnet.cuda.tuned.device.layout import ALL_LANES, WARP
+from refnet.cuda.tuned.device.masks import (
+    Band,
+    Mask,
+    attending_queries,
+    band_of,
+    mask_argument,
+    mask_reader,
+    visible_keys,
+)
+from refnet.cuda.tuned.device.tensor_cores import (
+    Matrix,
+    Tile,
+    clear,
+    column_of,
+    commit_copies,
+    has_tensor_cores,
+    load_fragment,
+    multiply,
+    row_of,
+    unrolled,
+    wait_for_copies,
+)
+
+TILE = 64  # the rows that a block takes
+WARP_ROWS = 16  # and those that a warp takes, which is the height of one mma
+THREADS = TILE // WARP_ROWS * WARP
+WIDTHS = (64, 128)  # a head is padded to the first of these that holds it
+BACKWARD_STEPS = {64: 32, 128: 16}  # by width: more rows would not fit the registers, or 48 KB
+
+# A running maximum starts finite, because a fully masked tile would give -inf - -inf = NaN.
+LOWEST = np.finfo(float32).min
+LOG2_E = float32(np.log2(np.e))
+
+
+class Problem(NamedTuple):
+    queries: int
+    keys: int
+    features: int
+    values: int
+    group: int  # the heads of q that share one of k and v
+    factor: Real
+    band: Band
+
+
+def can_run_flash_attention(q: DeviceArray, v: DeviceArray) -> bool:
+    return has_tensor_cores(q.dtype) and max(q.shape[-1], v.shape[-1]) <= WIDTHS[-1]
+
+
+def problem_of(
+    q: DeviceArray, v: DeviceArray, factor: float, offset: int | None, window: int | None
+) -> Problem:
+    if not can_run_flash_attention(q, v):
+        raise ValueError(
+            f"flash attention needs float16 or bfloat16, heads of up to {WIDTHS[-1]} and sm_80's "
+            f"tensor cores; got {q.dtype} {q.shape} and {v.shape}. attention_forward takes any"
+        )
+    (heads, queries, features), (key_heads, keys, values) = q.shape, v.shape
+    group, band = heads // max(key_heads, 1), band_of(keys, offset, window)
+    return Problem(queries, keys, features, values, group, float32(factor), band)
+
+
+def launch_tiles(
+    factory: KernelFactory,
+    tiled: DeviceArray,
+    problem: Problem,
+    mask: DeviceArray | None,
+    which_mask: DeviceArray | None,
+    *arrays: Any,
+) -> None:
+    """Run `factory(width, read_mask)`, with a block for each tile of each head of `tiled`."""
+    width = next(w for w in WIDTHS if w >= max(problem.features, problem.values))
+    if mask is None:
+        kernel, argument = factory(width, _no_mask), ()
+    else:
+        kernel = factory(width, mask_reader(float32, mask.dtype == bool))
+        argument = mask_argument(mask, which_mask)
+    blocks = tiled.shape[0] * ceil_div(tiled.shape[1], TILE)
+    launch(kernel, (blocks, 1), THREADS, problem, argument, *arrays, real=float32)
+
+
+@device_function
+def _no_mask(mask: Mask, head: int, query: int, key: int) -> Real:
+    return float32(0)
+
+
+@device_function
+def find_tile(rows: int, last_first: bool) -> tuple[int, int, int]:
+    """This block's head, the first row of its tile, and this warp's first row within the tile.
+
+    Under a causal mask the last queries and the first keys have the most work, so they start first.
+    """
+    tiles = (rows + TILE - 1) // TILE
+    head, tile = divmod(cuda.blockIdx.x, tiles)
+    if last_first:
+        tile = tiles - 1 - tile
+    return head, tile * TILE, cuda.threadIdx.x // WARP * WARP_ROWS
+
+
+@device_function
+def matrix_of(x: Buffer, head: int, rows: int, cols: int) -> Matrix:
+    return Matrix(x, head * rows * cols, rows, cols)
+
+
+@device_function
+def finish_copies() -> None:
+    """After this every tile has arrived, and no warp is still reading what it read before."""
+    commit_copies()
+    wait_for_copies(0)
+    cuda.syncthreads()
+
+
+@device_function
+def times_transposed(acc: Registers, a_tile: Tile, top: int, b_tile: Tile) -> None:
+    """acc = a_tile[top : top + 16] @ b_tile.T"""
+    a = cuda.local.array((2, 4), a_tile.dtype)  # 16 × 16 at a time, to spare the registers
+    clear(acc)
+    for k in unrolled(a_tile.shape[1] // 16):
+        load_fragment(a, a_tile, top, 16 * k, False)
+        multiply(acc, a, b_tile, 16 * k, 0, True)
+
+
+@device_function
+def scale_and_mask(
+    scores: Registers,
+    problem: Problem,
+    read_mask: DeviceFunction,
+    mask: Mask,
+    head: int,
+    top: int,
+    left: int,
+    transposed: bool,
+) -> None:
+    """scores = factor * scores + mask, and -inf for hidden keys and past the matrix's edges.
+
+    The warp's scores start at (top, left). Their rows are queries or, if `transposed`, keys.
+    """
+    for r in unrolled(2):
+        for c in unrolled(scores.shape[1]):
+            # Were this fused with subtracting the maximum, the largest score would not give 0.
+            scores[r, c] = mul_rn(scores[r, c], problem.factor)
+
+        row = top + row_of(r)
+        start, stop = _visible_columns(problem, row, transposed)
+        if start <= left and left + 4 * scores.shape[1] <= stop and len(mask) == 0:
+            continue  # Most tiles lie wholly inside the band.
+
+        # Counted from this lane's first column, each column is a constant, and takes no register.
+        first = left + column_of(0)
+        start, stop = int32(start - first), int32(stop - first)
+        for c in unrolled(scores.shape[1]):
+            across, term = column_of(c) - column_of(0), float32(-math.inf)
+            if (start <= int32(across)) & (int32(across) < stop):
+                query, key = (first + across, row) if transposed else (row, first + across)
+                term = read_mask(mask, head, query, key)
+            scores[r, c] = term if term == float32(-math.inf) else scores[r, c] + term
+
+
+@device_function
+def _visible_columns(problem: Problem, row: int, transposed: bool) -> tuple[int, int]:
+    if row >= (problem.keys if transposed else problem.queries):
+        return 0, 0
+    if transposed:
+        return attending_queries(problem.band, problem.queries, row, row)
+    return visible_keys(problem.band, row)
+
+
+@device_function
+def exp(x: Real) -> Real:
+    """In two instructions. math.exp takes several more, for digits that 16 bits cannot hold."""
+    return ex2(x * LOG2_E)
+
+
+@device_function
+def scale_row(fragment: Registers, r: int, factor: Real) -> None:
+    for c in unrolled(fragment.shape[1]):
+        fragment[r, c] *= factor
+
+
+@device_function
+def add_rows(my_sums: Registers, fragment: Registers) -> None:
+    for r in unrolled(2):
+        for c in unrolled(fragment.shape[1]):
+            my_sums[r] += float32(fragment[r, c])
+
+
+@device_function
+def max_across_lanes(fragment: Registers, r: int) -> Real:
+    """The maximum of a whole row. It lies in four neighbouring lanes, which all get the result.
+
+    lane                0    1    2    3
+    first exchange      └────┘    └────┘
+    second exchange     └────│────┘    │
+                             └─────────┘
+    """
+    largest = fragment[r, 0]
+    for c in unrolled(fragment.shape[1]):
+        largest = max(largest, fragment[r, c])
+    largest = max(largest, cuda.shfl_xor_sync(ALL_LANES, largest, 1))
+    return max(largest, cuda.shfl_xor_sync(ALL_LANES, largest, 2))
+
+
+@device_function
+def sum_across_lanes(my_sum: Real) -> Real:
+    """The sum over the four lanes that share a row, by the same two exchanges."""
+    my_sum += cuda.shfl_xor_sync(ALL_LANES, my_sum, 1)
+    return my_sum + cuda.shfl_xor_sync(ALL_LANES, my_sum, 2)
+
+
+@device_function
+def write_statistics(
+    lse: Buffer, residue: Buffer, queries: int, head: int, query: int, row_max: Real, sum_exp: Real
+) -> None:
+    """The first of the four lanes that share a row writes them."""
+    if query < queries and cuda.threadIdx.x % 4 == 0:
+        at, log_sum = uint64(head * queries + query), math.log(sum_exp)
+        my_lse = row_max + log_sum
+        lse[at], residue[at] = my_lse, float32(0) if sum_exp == 0 else log_sum - (my_lse - row_max)
+
+
+@device_function
+def read_statistics(
+    lse: Buffer, residue: Buffer, dot: Buffer, queries: int, head: int, query: int
+) -> tuple[Real, Real, Real]:
+    """The lse that this gives is never -inf, so that a hidden score has a weight of 0."""
+    at = uint64(head * queries + min(query, queries - 1))
+    return LOWEST if lse[at] == float32(-math.inf) else lse[at], float32(residue[at]), dot[at]

@@ -1,0 +1,185 @@
+"""RMS normalisation (Zhang and Sennrich, 2019): layer norm without the mean and the bias."""
+
+from functools import cache
+
+from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
+from refnet.cuda.runtime.launch import Kernel, ceil_div
+from refnet.cuda.tuned.device.layout import MAX_THREADS, MIN_PER_THREAD, Layout, plan_rows
+from refnet.cuda.tuned.device.reduce import group_sum, thread_dot
+from refnet.cuda.tuned.device.rows import (
+    Row,
+    broadcast_row,
+    find_row,
+    in_bounds,
+    load_row,
+    other_row,
+    read_scalar,
+    store_row,
+    write_scalar,
+)
+from refnet.cuda.tuned.layer_norm import BACKWARD_THREADS, plan_backward, rows_per_chunk
+from refnet.cuda.tuned.reduction import sum_rows
+
+__all__ = ["rms_norm_backward", "rms_norm_forward"]
+
+
+def rms_norm_forward(
+    x: DeviceArray, weight: DeviceArray, eps: float
+) -> tuple[DeviceArray, tuple[DeviceArray]]:
+    """y = x * rrms * weight, where rrms = 1 / sqrt(mean(x²) + eps).
+
+    x, y: (rows, cols). weight: (cols,). rrms: (rows, 1).
+    """
+    y = empty_like(x)
+    plan = plan_rows(x.shape, x.dtype, registers=32)
+    rrms = empty((x.shape[0], 1), plan.real)
+    plan.launch(_forward, x, weight, eps, y, rrms, streamed=plan.streamed)
+    return y, (rrms,)
+
+
+@cache
+def _forward(real: Real, per_thread: int, vec_size: int, streamed: bool) -> Kernel:
+    @cuda.jit(launch_bounds=(MAX_THREADS, 1))
+    def kernel(
+        layout: Layout, x: Buffer, weight: Buffer, eps: Real, y: Buffer, all_rrms: Buffer
+    ) -> None:
+        row = find_row(layout, vec_size)
+        values = cuda.local.array(per_thread, real)
+        tiles = row.tiles if streamed else 1  # A constant 1 lets the compiler remove the loops.
+
+        my_sum_squares = real(0)
+        for tile in range(tiles):
+            load_row(values, x, row, tile, real(0))
+            my_sum_squares += thread_dot(values, values)
+        rrms = real(1) / math.sqrt(group_sum(my_sum_squares, row) / real(row.n) + eps)
+        write_scalar(all_rrms, row, rrms)
+
+        for tile in range(tiles):
+            if streamed:  # Otherwise the row is still in the registers.
+                load_row(values, x, row, tile, real(0))
+            _scale_and_store(y, values, rrms, weight, row, tile)
+
+    return kernel
+
+
+@device_function
+def _scale_and_store(
+    y: Buffer, values: Registers, rrms: Real, weight: Buffer, row: Row, tile: int
+) -> None:
+    # The row fills most of the registers, so the weight is loaded in small parts.
+    my_y = cuda.local.array(MIN_PER_THREAD, type(rrms))
+    parts = len(values) // MIN_PER_THREAD
+    for part in range(parts):
+        load_row(my_y, weight, broadcast_row(row), tile * parts + part, 0)
+        for k in range(MIN_PER_THREAD):
+            my_y[k] *= values[part * MIN_PER_THREAD + k] * rrms
+        store_row(y, my_y, row, tile * parts + part)
+
+
+def rms_norm_backward(
+    dy: DeviceArray, x: DeviceArray, weight: DeviceArray, rrms: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
+    """dx = rrms * (dx_hat - x_hat * mean(dx_hat * x_hat)).
+
+    x_hat is the normalised row, before the weight. An input reaches it directly, and through rrms.
+
+    dy, x, dx: (rows, cols). weight, dweight: (cols,). rrms: (rows, 1).
+    """
+    rows, cols = x.shape
+    dx = empty_like(x)
+
+    # A row that does not fit in the registers needs a pass of its own for the mean.
+    plan = plan_backward(rows, x)
+    means = empty_like(rrms) if plan.streamed else rrms  # The second is only a placeholder.
+    if plan.streamed:
+        plan.launch(_backward_means, dy, x, weight, rrms, means)
+
+    # dweight is a sum over all rows, taken in two stages. Each thread group sums a chunk of rows
+    # while it computes their dx, and `sum_rows` then adds those partial sums.
+    chunk_size = rows_per_chunk(plan)
+    chunks = ceil_div(rows, chunk_size)
+    partials = empty((1, chunks, cols), plan.real)
+    args = (dy, x, weight, rrms, means, rows, chunk_size, dx, partials)
+    plan_backward(chunks, x).launch(_backward, *args, splits=plan.layout.tiles)
+    return dx, sum_rows(partials, x.dtype).reshape(cols)
+
+
+@cache
+def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
+    @cuda.jit(launch_bounds=BACKWARD_THREADS)
+    def kernel(
+        layout: Layout,
+        dy: Buffer,
+        x: Buffer,
+        weight: Buffer,
+        all_rrms: Buffer,
+        means: Buffer,
+        rows: int,
+        chunk_size: int,
+        dx: Buffer,
+        partials: Buffer,
+    ) -> None:
+        chunk, tile = find_row(layout, vec_size), cuda.blockIdx.y
+        x_hat = cuda.local.array(per_thread, real)
+        dx_hat = cuda.local.array(per_thread, real)
+        my_weight = cuda.local.array(per_thread, real)
+        my_dweight = cuda.local.array(per_thread, real)
+        load_row(my_weight, weight, broadcast_row(chunk), tile, real(0))
+        for k in range(per_thread):
+            my_dweight[k] = real(0)
+
+        for step in range(chunk_size):
+            row = other_row(chunk, chunk.number * chunk_size + step, rows)
+            load_row(dx_hat, dy, row, tile, real(0))
+            rrms = _load_x_hat(x_hat, x, all_rrms, row, tile)
+            for k in range(per_thread):
+                my_dweight[k] += dx_hat[k] * x_hat[k]
+                dx_hat[k] *= my_weight[k]
+
+            if row.tiles == 1:
+                via_rrms = group_sum(thread_dot(dx_hat, x_hat), row) / real(row.n)
+            else:
+                via_rrms = read_scalar(means, row, real(0))
+            for k in range(per_thread):
+                dx_hat[k] = (dx_hat[k] - x_hat[k] * via_rrms) * rrms
+            store_row(dx, dx_hat, row, tile)
+        store_row(partials, my_dweight, chunk, tile)
+
+    return kernel
+
+
+@cache
+def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
+    @cuda.jit(launch_bounds=BACKWARD_THREADS)
+    def kernel(
+        layout: Layout, dy: Buffer, x: Buffer, weight: Buffer, all_rrms: Buffer, means: Buffer
+    ) -> None:
+        row = find_row(layout, vec_size)
+        x_hat = cuda.local.array(per_thread, real)
+        dx_hat = cuda.local.array(per_thread, real)
+        my_weight = cuda.local.array(per_thread, real)
+
+        my_dot = real(0)
+        for tile in range(row.tiles):
+            load_row(dx_hat, dy, row, tile, real(0))
+            load_row(my_weight, weight, broadcast_row(row), tile, real(0))
+            _load_x_hat(x_hat, x, all_rrms, row, tile)
+            for k in range(per_thread):
+                dx_hat[k] *= my_weight[k]
+            my_dot += thread_dot(dx_hat, x_hat)
+        write_scalar(means, row, group_sum(my_dot, row) / real(row.n))
+
+    return kernel
+
+
+@device_function
+def _load_x_hat(x_hat: Registers, x: Buffer, all_rrms: Buffer, row: Row, tile: int) -> Real:
+    """Recompute a tile of x_hat, with 0 for padding, and return the row's rrms."""
+    zero = x_hat.dtype.type(0)
+    load_row(x_hat, x, row, tile, zero)
+    rrms = read_scalar(all_rrms, row, zero)
+    for k in range(len(x_hat)):
+        if in_bounds(x_hat, row, tile, k):
+            x_hat[k] *= rrms
+    return rrms

@@ -1,0 +1,28 @@
+"""Putting the emulator in the place of the GPU, for a whole process."""
+
+import os
+from functools import partial
+
+from refnet._util.import_hooks import when_imported
+from refnet._util.instrumentation import sanitizing
+from refnet.compiler.architectures import architecture
+from refnet.compiler.availability import emulator_is_installed
+from refnet.emulator.frontends import numba_device, triton_kernels
+from refnet.emulator.runtime.launch import Options
+
+
+def install(*, max_instructions: int | None = 1_000_000, arch: str | None = None) -> None:
+    """From now on, Numba's and Triton's own launches run on the emulator, with every check on.
+
+    This is `refnet run` for a notebook. Neither library is imported until the program imports it.
+    """
+    options = Options(architecture(arch), True, max_instructions)
+    if emulator_is_installed.is_set() and options.arch != architecture():
+        raise ValueError(f"arch is {arch!r}, but the emulator is installed as {architecture()}")
+    when_imported("numba.cuda", partial(numba_device.install, options))
+    when_imported("triton.knobs", triton_kernels.turn_interpreter_off)
+    when_imported("triton", partial(triton_kernels.install, options))
+    emulator_is_installed.set()
+    os.environ["REFNET_ARCH"] = str(options.arch)  # for the device's attributes, and for layers
+    os.environ.pop("TRITON_INTERPRET", None)  # which Triton reads as it is imported
+    sanitizing.set(True)

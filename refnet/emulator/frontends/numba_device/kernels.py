@@ -1,0 +1,133 @@
+"""Loading and launching the kernels that Numba's dispatcher has compiled."""
+
+import re
+import threading
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from refnet._util.tracebacks import hide_own_frames
+from refnet.compiler.architectures import architecture
+from refnet.compiler.numba import linking
+from refnet.emulator.frontends import numba_kernels
+from refnet.emulator.frontends.host_arrays import host_array
+from refnet.emulator.frontends.numba_device import allocation_counts
+from refnet.emulator.frontends.numba_device import memory as device_memory
+from refnet.emulator.runtime.launch import MAX_THREADS, Options
+from refnet.emulator.runtime.memory import Memory
+
+_one_at_a_time = threading.RLock()  # two threads' kernels may update the same array atomically
+
+
+def noting_the_function(add_overload: Callable[..., None]) -> Callable[..., None]:
+    """Messages name a kernel and its arguments, which one from Numba's own cache has forgotten."""
+
+    def add(dispatcher: Any, overload: Any, types: tuple[Any, ...]) -> None:
+        overload.py_func = dispatcher.py_func
+        add_overload(dispatcher, overload, types)
+
+    return add
+
+
+def launcher(options: Options) -> Callable[..., None]:
+    """What takes the place of `_Kernel.launch`."""
+
+    @hide_own_frames
+    def launch(overload: Any, args: Any, grid: Any, block: Any, stream: Any, shared: int) -> None:
+        with _one_at_a_time:
+            _launch(overload, args, (grid, block, stream, shared), options)
+
+    return launch
+
+
+def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: Options) -> None:
+    from numba.cuda import config
+    from numba.cuda.memory_management import rtsys
+
+    numba_kernels.parameter_names(overload.py_func, len(args))  # checks their number
+    kernel = _loaded(overload, options)
+
+    afterwards: list[Callable[[], object]] = []
+    arguments = list(zip(kernel.types, args, strict=True))
+    for extension in reversed(overload.extensions):
+        prepare = partial(extension.prepare_args, stream=configuration[2], retr=afterwards)
+        arguments = [prepare(*argument) for argument in arguments]
+    memory = Memory()
+    for array in overload.library.referenced_objects.values():  # whose addresses are in the code
+        memory.add_argument("a global device array", device_memory.as_numpy(array))
+    if config.CUDA_NRT_STATS:
+        rtsys.ensure_initialized()
+        allocation_counts.share_with(kernel.compiled, rtsys, memory)
+    kernel.run(configuration, arguments, partial(_on_device, afterwards), memory, options)
+    for action in afterwards:
+        action()
+
+
+def _loaded(overload: Any, options: Options) -> numba_kernels.NumbaKernel:
+    variant = options.arch, numba_kernels.wants_checks(options)
+    loaded = vars(overload).setdefault("_on_the_emulator", {})
+    if variant not in loaded:
+        loaded[variant] = numba_kernels.load(overload.py_func, overload, *variant)
+    return loaded[variant]
+
+
+def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray:
+    """An argument's memory. As in Numba, a NumPy array is copied there and afterwards back."""
+    from numba.cuda.args import In, Out, wrap_arg
+    from numba.cuda.cudadrv.devicearray import auto_device
+
+    if isinstance(value, int | np.integer):  # a pointer
+        return device_memory.device_bytes(int(value))
+    hint = wrap_arg(value)
+    value = hint.value
+    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        return np.asarray(host_array("array", value))
+    array, is_copy = auto_device(value, copy=type(hint) is not Out)
+    if is_copy and not isinstance(hint, In) and value.flags.writeable:
+        afterwards.append(partial(array.copy_to_host, value))
+    else:
+        afterwards.append(lambda: array)  # which keeps a copy alive until then
+    return device_memory.as_numpy(array)
+
+
+def checked_stream(stream: Any) -> Any:
+    """Numba would make one of cuda.core's streams, which needs the driver."""
+    from numba import cuda
+
+    if not stream:
+        return cuda.default_stream()
+    if not hasattr(stream, "__cuda_stream__"):
+        raise TypeError(f"Expected a Stream object or 0, got {type(stream).__name__}")
+    return stream
+
+
+def linked_ptx(library: linking.Library, cc: tuple[int, int]) -> str:
+    """For `inspect_lto_ptx`. Numba's own linking fails on a kernel that has line numbers."""
+    return linking.ptx_modules(library, cc, checked=False)[0]
+
+
+class Function:
+    """What Numba asks of a kernel that is loaded, for `forall`, `get_regs_per_thread` and so on."""
+
+    handle = None
+
+    def __init__(self, library: linking.Library) -> None:
+        self._library = library
+        bounds = re.search(r'"maxntidx", i32 (\d+)', library.get_llvm_str())
+        self._max_threads = int(bounds[1]) if bounds else MAX_THREADS
+        attributes = SimpleNamespace(max_threads_per_block=self._max_threads)
+        self.kernel = SimpleNamespace(attributes=attributes)
+
+    @cached_property
+    def attrs(self) -> SimpleNamespace:
+        needs = linking.resources(self._library, architecture().cc)
+        return SimpleNamespace(
+            regs=needs.registers,
+            local=needs.stack_bytes,
+            shared=needs.shared_bytes,
+            const=linking.constant_bytes(self._library, architecture().cc),
+            maxthreads=self._max_threads,
+        )

@@ -1,0 +1,76 @@
+"""Whether a kernel's calls can all be inlined, which is how the emulator runs them."""
+
+from typing import NamedTuple
+
+from refnet.compiler.cuda_cpp.mangling import qualified_name
+from refnet.emulator.codegen.calls import BUILT_IN_FUNCTIONS
+from refnet.emulator.errors import LoadError
+from refnet.emulator.ptx import wmma
+from refnet.emulator.ptx.program import Instruction, elements
+from refnet.emulator.ptx.source_lines import quote
+from refnet.emulator.ptx.syntax import MAX_NESTING, MAX_STATEMENTS, Function, Label, Scope
+from refnet.emulator.ptx.variables import Linker
+
+
+class Call(NamedTuple):
+    """`call (results), name, (arguments)`"""
+
+    results: list[str]
+    name: str
+    arguments: list[str]
+
+    @classmethod
+    def of(cls, instruction: Instruction) -> "Call":
+        operands = list(instruction.operands)
+        results = elements(operands.pop(0)) if operands and operands[0].startswith("(") else []
+        return cls(results, "".join(operands[:1]), elements("".join(operands[1:2])))
+
+
+def check_calls(kernel: Function, linker: Linker) -> None:
+    """Each function is measured once for each depth, so a vast expansion is refused quickly."""
+    sizes: dict[tuple[Function, int], int] = {}
+    visited = 0
+
+    def size_of(scope: Scope, stack: tuple[Function, ...], depth: int) -> int:
+        nonlocal visited
+        if depth > MAX_NESTING:
+            raise LoadError(f"its calls and scopes are nested more than {MAX_NESTING} deep")
+        size, visited = len(scope), visited + len(scope)
+        cases = max((len(s.targets) for s in scope if isinstance(s, Label)), default=0)
+        for statement in scope:
+            if isinstance(statement, list):
+                size += size_of(statement, stack, depth + 1)
+            elif isinstance(statement, Instruction):
+                size += sum(map(len, statement.operands)) // 256 + cases * (
+                    statement.opcode == "brx"
+                )
+                size += wmma.MAX_STATEMENTS * (statement.opcode == "wmma")
+                if statement.opcode == "call" and (callee := _callee(statement, stack, linker)):
+                    if (callee, depth) not in sizes:
+                        sizes[callee, depth] = size_of(callee.body, (*stack, callee), depth + 1)
+                    size += sizes[callee, depth]
+        if max(size, visited) > MAX_STATEMENTS:
+            raise LoadError(f"with its calls inlined, it has over {MAX_STATEMENTS:,} statements")
+        return size
+
+    size_of(kernel.body, (kernel,), 0)
+
+
+def _callee(
+    instruction: Instruction, stack: tuple[Function, ...], linker: Linker
+) -> Function | None:
+    """None for a function that the emulator supplies, and for a call through a pointer."""
+    call = Call.of(instruction)
+    callee = linker.find(call.name, stack[-1].module)[0]
+    if call.name.startswith("%") or (callee is None and call.name in BUILT_IN_FUNCTIONS):
+        return None
+    if not isinstance(callee, Function):
+        problem = "cannot be run, since that function is not part of the kernel's code"
+    elif callee in stack:
+        problem = "is recursive, and the emulator has no call stack"
+    elif (len(call.results), len(call.arguments)) != (len(callee.results), len(callee.parameters)):
+        problem = "has the wrong number of arguments or results"
+    else:
+        return callee
+    name = quote(qualified_name(call.name))
+    raise LoadError(f"line {instruction.ptx_line} of the PTX: the call of {name} {problem}")

@@ -1,0 +1,1 @@
+"""Running a launch: its memory, its threads, and the order in which they take turns."""

@@ -1,0 +1,1 @@
+"""The sanitizer and the profiler, which observe each access to memory."""

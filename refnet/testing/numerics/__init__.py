@@ -1,0 +1,1 @@
+"""The float64 reference, with its rounding errors and its derivatives."""

@@ -1,0 +1,88 @@
+"""The arithmetic that an implementation says it uses, and what one rounding in it costs."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from refnet._util.dtypes import FLOAT_TYPES, compute_type, finfo, is_float_type
+
+SUMMATIONS = ("sequential", "blocked")
+TF32_UNIT = 2.0**-11  # TensorFloat-32 keeps 11 significant bits
+
+
+@dataclass(frozen=True)
+class Precision:
+    storage: np.dtype
+    compute: np.dtype
+    tf32: bool = False  # matrix products round their operands to 11 bits
+    blocked: bool = False  # row sums are taken in blocks or pairs, not one term after the other
+
+    @property
+    def accumulator(self) -> np.dtype:
+        """Summing in 16 bits is a fault, whatever the other operations use."""
+        return compute_type(self.compute)
+
+    @property
+    def compute_name(self) -> str:
+        return "tf32" if self.tf32 else self.compute.name
+
+    @property
+    def summation(self) -> str:
+        return SUMMATIONS[self.blocked]
+
+
+def stated_precision(dtype: Any, compute: Any = None, summation: str = "sequential") -> Precision:
+    """Parse a user's arguments. By default float64 computes in float64, and others in float32."""
+    storage = float_type(dtype)
+    if summation not in SUMMATIONS:
+        raise ValueError(f"summation is {summation!r}; expected 'sequential' or 'blocked'")
+    tf32 = str(compute).lower() == "tf32"
+    if compute is None or tf32:
+        compute = "float32" if tf32 else compute_type(storage)
+    return Precision(storage, float_type(compute, "compute"), tf32, summation == "blocked")
+
+
+def float_type(given: Any, name: str = "dtype") -> np.dtype:
+    """The type that a name, a NumPy type or a PyTorch one stands for."""
+    word = str(given).removeprefix("torch.")
+    with contextlib.suppress(TypeError):
+        word = word if given is None else np.dtype(given).name
+    if word not in FLOAT_TYPES:
+        expected = ", ".join([*FLOAT_TYPES, "tf32"] if name == "compute" else FLOAT_TYPES)
+        raise TypeError(f"{name} is {given!r}; expected one of {expected}")
+    return FLOAT_TYPES[word].dtype
+
+
+def is_float(x: Any) -> bool:
+    return is_float_type(np.asarray(x).dtype)
+
+
+def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.asarray(values).astype(dtype, order="C")
+
+
+@cache
+def largest(dtype: np.dtype) -> float:
+    return float(finfo(dtype).max)
+
+
+@cache
+def unit_roundoff(dtype: np.dtype) -> float:
+    """Half the machine epsilon. It is doubled for float64, in which the reference rounds too."""
+    return float(finfo(dtype).eps) * (1 if dtype == np.float64 else 0.5)
+
+
+@cache
+def underflow(dtype: np.dtype) -> float:
+    """What may be lost near 0: fast code flushes subnormal numbers, except those of float16."""
+    return 2.0**-25 if dtype == np.float16 else float(finfo(dtype).smallest_normal)
+
+
+def rounding(value: Any, dtype: np.dtype, units: Any = 1) -> np.ndarray:
+    """How far rounding to `dtype` can move each value, with `units` for a less exact operation."""
+    size = np.abs(value)
+    return np.maximum(units * unit_roundoff(dtype) * size, np.minimum(size, underflow(dtype)))

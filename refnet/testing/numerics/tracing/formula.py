@@ -1,0 +1,112 @@
+"""Running a user's formula. Whatever goes wrong here is the caller's slip, and never a verdict."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import refnet.testing.numerics.tracing.primitives  # noqa: F401 (it fills the table of known functions)
+from refnet.testing.numerics.tracing.array import LostTrack, Traced
+from refnet.testing.numerics.tracing.rebinding import is_the_users, rebound
+from refnet.testing.numerics.tracing.trace import Trace
+from refnet.testing.numerics.tracking.duck_array import DuckArray, UnknownFunction, plain
+
+
+class Formula(NamedTuple):
+    role: str  # "reference" or "backward"
+    function: Callable[..., Any]
+
+    def on_arrays(self, arguments: Sequence[Any]) -> Any:
+        """The result for copies of NumPy arrays: one array, or a tuple of them."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._checked(self.function(*_each(_copy, arguments)))
+        except MemoryError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(map(str, _each(np.shape, arguments)))
+            raise ValueError(
+                f"Op: the {self.role} raised {type(error).__name__}: {error}{_place(error)}, for "
+                f"arguments of the shapes {shapes}. Is `shapes` right? If it takes only some "
+                "sizes, say so, as in 2*half or with sizes="
+            ) from error
+
+    def _checked(self, y: Any) -> Any:
+        if isinstance(y, tuple | list) and y:
+            return tuple(part if part is None else self._one(part) for part in y)
+        return self._one(y)
+
+    def _one(self, y: Any) -> np.ndarray:
+        array = np.asarray(y)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"it returned {type(y).__name__}, and not real numbers")
+        return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+    def traced(self, trace: Trace, arguments: Sequence[Any], expected: Any) -> Any:
+        """The result for Traced arguments, which must match `expected`, from `on_arrays`."""
+        try:
+            with np.errstate(all="ignore"):
+                y = rebound(self.function, trace)(*arguments)
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = next((e for e in _chain(error) if isinstance(e, UnknownFunction)), error)
+            raise UnknownFunction(_culprit(cause) + _place(cause)) from error
+        y = tuple(y) if isinstance(expected, tuple) else y
+        parts = zip(y, expected, strict=True) if isinstance(y, tuple) else [(y, expected)]
+        if trace.tracker and not all(part is None or _agrees(part, value) for part, value in parts):
+            raise UnknownFunction(
+                f"the {self.role}, whose result changes when it is followed. It may write into a "
+                "view of an array, where it should assign to the array itself, or draw random "
+                "numbers"
+            )
+        return y
+
+
+def _each(function: Callable[[Any], Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(_each(function, x) if isinstance(x, tuple) else function(x) for x in arguments)
+
+
+def _copy(x: Any) -> Any:
+    return x if x is None else np.array(plain(x))
+
+
+def _agrees(traced: Any, expected: np.ndarray) -> bool:
+    value = np.asarray(plain(traced), np.float64)
+    if value.shape != expected.shape:
+        return False
+    # The two differ in the order of their sums, and where the formula casts to a narrower type.
+    numbers = traced.numbers if isinstance(traced, Traced) else None
+    error = numbers.error if isinstance(numbers, DuckArray) and numbers.dtype != bool else 0
+    with np.errstate(all="ignore"):
+        size = np.abs(expected * 1.0).max(initial=0, where=np.isfinite(expected))
+        return not np.any(np.abs(value - expected) > 1e-6 * size + 100 * error)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_chain(error.__cause__ or error.__context__)]
+
+
+def _place(error: BaseException) -> str:
+    """The user's line at which it was raised."""
+    frames = traceback.StackSummary.extract(
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_the_users(frame.f_globals.get("__name__", ""))
+    )
+    if not frames:
+        return ""
+    line = f": {frames[-1].line}" if frames[-1].line else ""
+    return f" (in {frames[-1].name}, line {frames[-1].lineno}{line})"
+
+
+def _culprit(error: BaseException) -> str:
+    if isinstance(error, UnknownFunction) and not isinstance(error, LostTrack):
+        return error.name
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        if not is_the_users(module) and not module.startswith("refnet."):
+            public = ".".join(part for part in module.split(".") if not part.startswith("_"))
+            return f"{public}.{frame.f_code.co_qualname}".removesuffix(".__call__")
+    return error.name if isinstance(error, LostTrack) else f"a step that raises {error!r} for it"

@@ -1,0 +1,166 @@
+"""The primitive NumPy functions on a Traced array, beside the element-wise ufuncs."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.testing.numerics.tracing import derivatives
+from refnet.testing.numerics.tracing.array import (
+    PRIMITIVES,
+    Traced,
+    as_floats,
+    decomposed,
+    numbers_of,
+    result_of,
+    traced_among,
+)
+from refnet.testing.numerics.tracking.decompositions import DECOMPOSITIONS
+from refnet.testing.numerics.tracking.duck_array import (
+    EXTREMES,
+    INSPECTIONS,
+    JOINS,
+    LIKES,
+    MOVES,
+    axes_of,
+    plain,
+    rules_of,
+)
+
+PRODUCT_SPEED = 100  # multiply-adds of a matrix product, in the time of one element elsewhere
+
+# A rule is called with the NumPy function, and then with NumPy's own arguments.
+_implements = rules_of(PRIMITIVES)
+_implements(*DECOMPOSITIONS)(decomposed)
+
+
+def _operands(*arrays: Any) -> list[Any]:
+    """Integers stay integers, unless they meet a float."""
+    if any(np.asarray(plain(x)).dtype.kind == "f" for x in arrays):
+        return as_floats(*arrays)
+    return list(map(plain, arrays))
+
+
+def _bare(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: plain(value) for name, value in options.items()}
+
+
+@_implements(*INSPECTIONS)
+def _inspect(function: Any, *args: Any, **options: Any) -> Any:
+    return function(*plain(args), **_bare(options))
+
+
+@_implements(*MOVES)
+def _move(function: Any, x: Any, *args: Any, **options: Any) -> Any:
+    args, options = plain(args), _bare(options)
+    if not isinstance(x, Traced):
+        return function(x, *args, **options)
+    return x.moved(lambda array: function(array, *args, **options))
+
+
+@_implements(*JOINS)
+def _join(function: Any, parts: Any, *args: Any, **options: Any) -> Traced:
+    parts = list(parts)
+    shapes = [np.shape(part) for part in parts]
+    starts = np.cumsum([0, *(np.size(part) for part in parts)])
+    places: list[np.ndarray] = []  # of all the parts' elements in the result, once they are needed
+
+    def gradient(i: int, g: Any) -> Any:
+        if not places:
+            numbered = np.split(np.arange(starts[-1]), starts[1:-1])
+            joined = function(list(map(np.reshape, numbered, shapes)), *args, **options)
+            places.append(np.argsort(joined, axis=None, kind="stable"))
+        return np.ravel(g)[places[0][starts[i] : starts[i + 1]]].reshape(shapes[i])
+
+    y = function(_operands(*parts), *args, **options)
+    return result_of(y, *((part, partial(gradient, i)) for i, part in enumerate(parts)))
+
+
+@_implements(*LIKES)
+def _like(function: Any, x: Traced, *args: Any, **options: Any) -> Traced:
+    if function is np.empty_like:
+        function = np.zeros_like
+    fill = args[0] if function is np.full_like and args else options.get("fill_value")
+    y = Traced(x.trace, function(x.value, *plain(args), **_bare(options)), is_constant=True)
+    if isinstance(fill, Traced):
+        y[...] = fill
+    return y
+
+
+@_implements(np.where)
+def _where(function: Any, mask: Any, *branches: Any) -> Any:
+    if not branches:
+        return np.nonzero(plain(mask))
+    a, b = branches
+    chosen = numbers_of(mask) if np.asarray(plain(mask)).dtype == bool else plain(mask)
+    if not any(np.asarray(plain(x)).dtype.kind == "f" for x in branches):
+        return result_of(
+            np.where(plain(mask), *plain(branches)), *((x, np.copy) for x in (mask, a, b))
+        )
+    shape_a, shape_b = np.shape(a), np.shape(b)
+    return result_of(
+        np.where(chosen, *as_floats(mask, a, b)[1:]),
+        (mask, lambda g: None),
+        (a, lambda g: derivatives.summed_to(shape_a, np.where(chosen, g, 0))),
+        (b, lambda g: derivatives.summed_to(shape_b, np.where(chosen, 0, g))),
+    )
+
+
+@_implements(np.sum)
+def _sum(function: Any, x: Traced, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    if (where := options.pop("where", None)) is not None:
+        x = np.where(where, x, 0)  # type: ignore[assignment]
+    axes, shape = axes_of(x, axis), x.shape
+    kept = [1 if a in axes else n for a, n in enumerate(shape)]
+    y = np.sum(_operands(x)[0], axes, **options)
+    x.trace.longest_sum = max(x.trace.longest_sum, x.size // max(np.size(y), 1))
+    x.trace.work += x.size
+    return result_of(y, (x, lambda g: np.broadcast_to(np.reshape(g, kept), shape)))
+
+
+@_implements(np.cumsum)
+def _cumsum(function: Any, x: Any, axis: Any = None, dtype: Any = None) -> Traced:
+    x, axis = (np.ravel(x), 0) if axis is None else (x, axis)
+    x.trace.longest_sum = max(x.trace.longest_sum, x.shape[axis])
+    y = np.cumsum(_operands(x)[0], axis)
+    return result_of(y, (x, lambda g: np.flip(np.cumsum(np.flip(g, axis), axis), axis)))
+
+
+@_implements(*EXTREMES)
+def _extreme(
+    function: Any, x: Traced, axis: Any = None, *, keepdims: bool = False, **options: Any
+) -> Any:
+    axes, (numbers,) = axes_of(x, axis), _operands(x)
+    y = function(numbers, axes, keepdims=True, **_bare(options))
+    result = result_of(y, (x, lambda g: derivatives.of_extreme(g, y, numbers, axes)))
+    return result if keepdims else np.squeeze(result, axes)
+
+
+@_implements(np.matmul)
+def _product(function: Any, a: Any, b: Any) -> Traced:
+    left, right = _operands(a, b)
+    y, trace = left @ right, traced_among(a, b)[0].trace
+    trace.longest_sum = max(trace.longest_sum, left.shape[-1])
+    trace.work += 3 * (left.size + right.size) + np.size(y) * (3 + left.shape[-1] / PRODUCT_SPEED)
+    return result_of(
+        y,
+        (a, lambda g: derivatives.of_product(0, g, left, right)),
+        (b, lambda g: derivatives.of_product(1, g, left, right)),
+    )
+
+
+@_implements((np.add, "at"))
+def _add_at(function: Any, x: Traced, index: Any, terms: Any) -> None:
+    index, (y, addends), shape = plain(index), _operands(x, terms), np.shape(terms)
+    y = y.copy()
+    np.add.at(y, index, addends)
+    x._become(
+        result_of(y, (x, lambda g: g), (terms, lambda g: derivatives.summed_to(shape, g[index])))
+    )
+
+
+@_implements(np.put_along_axis)
+def _put(function: Any, x: Traced, indices: Any, values: Any, axis: int) -> None:
+    index = list(np.indices(np.shape(indices), sparse=True))
+    index[axis] = plain(indices)
+    x[tuple(index)] = values

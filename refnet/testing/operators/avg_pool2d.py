@@ -1,0 +1,48 @@
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.layers.avg_pool2d import AvgPool2d
+from refnet.testing.cases.images import POOLING_SIZES, pooling_cases
+from refnet.testing.operators.shared import pooling
+from refnet.testing.spec import Docs, Spec
+from refnet.testing.verdicts.known_bugs import gives, other_options
+
+
+def divided_by_the_whole_window(layer: AvgPool2d, x: np.ndarray) -> np.ndarray:
+    rows, cols = layer._windows(x.shape)
+    # Room for every window, filled with zeros that all count.
+    margins = [(axis.padding, axis.padding + axis.stride) for axis in (rows, cols)]
+    padded = np.pad(x, [(0, 0), (0, 0), *margins])
+    return AvgPool2d(layer.kernel_size, layer.stride)(padded)[..., : rows.outputs, : cols.outputs]
+
+
+def in_torch(torch: Any, layer: AvgPool2d, params: dict[str, Any], x: Any) -> Any:
+    windows = layer.kernel_size, layer.stride, layer.padding
+    return torch.nn.functional.avg_pool2d(x, *windows, layer.ceil_mode, layer.count_include_pad)
+
+
+SPEC = Spec(
+    name="avg_pool2d",
+    docs=Docs(pytorch="`nn.AvgPool2d`", caffe="`Pooling`, with `ceil_mode`", flops="1 a tap"),
+    examples=partial(pooling.pooling_examples, count_include_pad=False),
+    cases=lambda request: pooling_cases(request, "one-hot", "constant", "large-sum"),
+    sizes=POOLING_SIZES,
+    slips=[
+        *other_options("count_include_pad", False, True),
+        gives(
+            "dividing by the whole window, even where ceil_mode takes it beyond the padding.",
+            divided_by_the_whole_window,
+        ),
+    ],
+    torch=in_torch,
+    to_onnx=lambda layer: pooling.to_onnx(
+        "AveragePool", layer, count_include_pad=int(layer.count_include_pad)
+    ),
+    from_onnx={
+        "AveragePool": partial(pooling.from_onnx, AvgPool2d, count_include_pad=False),
+        "GlobalAveragePool": lambda device, x: pooling.from_onnx(AvgPool2d, device, x, x.shape[2:]),
+    },
+    benchmark=pooling.BENCHMARK,
+)

@@ -1,0 +1,128 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.layers.batch_norm2d import BatchNorm2d
+from refnet.testing.cases.images import BATCH_NORM_SIZES, as_images, batch_norm_cases
+from refnet.testing.conventions import DX
+from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.spec import Benchmark, Docs, Example, Spec
+from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives, other_options
+from refnet.testing.verdicts.known_bugs.norms import (
+    ONE_PASS_HINT,
+    rounding_the_mean_square_explains,
+)
+
+CHANNEL = (0, 2, 3)  # the axes of a channel's statistics
+
+
+def normalized(
+    spread: Callable[..., Any],
+    layer: BatchNorm2d,
+    x: Any,
+    weight: Any = 1,
+    bias: Any = 0,
+    axes: tuple[int, ...] = CHANNEL,
+) -> Any:
+    """`spread(variance, n, eps)` is what the centred values are divided by."""
+    mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+    x_hat = (x - mean) / spread(variance, x.size // mean.size, layer.eps)
+    return x_hat * np.reshape(weight, (-1, 1, 1)) + np.reshape(bias, (-1, 1, 1))
+
+
+def standard_deviation(variance: Any, n: int, eps: float) -> Any:
+    return np.sqrt(variance + eps)
+
+
+def dx_of_fixed_statistics(layer: BatchNorm2d, dy: Any, x: Any, weight: Any = 1, *bias: Any) -> Any:
+    return dy * np.reshape(weight, (-1, 1, 1)) / np.sqrt(x.var(CHANNEL, keepdims=True) + layer.eps)
+
+
+def cancels_in_one_pass(failed: WrongResult) -> bool:
+    def as_rows(images: np.ndarray) -> np.ndarray:
+        return images.swapaxes(0, 1).reshape(images.shape[1], -1)
+
+    return failed.name == OUTPUT and rounding_the_mean_square_explains(failed, as_rows)
+
+
+SLIPS = [
+    *other_options("eps", 1e-5, 1e-3, 1e-6, 1e-8, 0),
+    gives(
+        "eps outside the root: it belongs inside.",
+        partial(normalized, lambda variance, n, eps: np.sqrt(variance) + eps),
+    ),
+    gives(
+        "a variance that is divided by n − 1: only the running variance should be.",
+        partial(normalized, lambda variance, n, eps: np.sqrt(variance * n / (n - 1) + eps)),
+    ),
+    gives(
+        "statistics for each image, as in instance norm: they should be over the batch too.",
+        partial(normalized, standard_deviation, axes=(2, 3)),
+    ),
+    gives(
+        "inference, with a running mean of 0 and variance of 1: the oracle checks training.",
+        lambda layer, x, *params: layer.astype(x.dtype)(x),
+    ),
+    gives(
+        "a mean and variance that are taken as constants: x reaches y through them too.",
+        dx_of_fixed_statistics,
+        tensor=DX,
+    ),
+    gives(
+        "the biased variance: the running variance takes the one that is divided by n − 1.",
+        lambda layer, x, *params: 1 + layer.momentum * (x.var(CHANNEL) - 1),
+        tensor="running_var",
+    ),
+    gives(
+        "a momentum that weighs the old value, as ONNX's does: here it weighs the batch's.",
+        lambda layer, x, *params: (1 - layer.momentum) * x.mean(CHANNEL),
+        tensor="running_mean",
+    ),
+    Slip(ONE_PASS_HINT, cancels_in_one_pass),
+]
+
+
+def in_torch(torch: Any, layer: BatchNorm2d, params: dict[str, Any], x: Any) -> Any:
+    weight, bias = params.get("weight"), params.get("bias")
+    return torch.nn.functional.batch_norm(x, None, None, weight, bias, True, eps=layer.eps)
+
+
+def from_onnx(
+    device: str, x: Any, *arrays: Any, epsilon: float = 1e-5, training_mode: int = 0
+) -> Any:
+    layer = BatchNorm2d(x.shape[1], epsilon)
+    layer.load_params(dict(zip([*layer.params, *layer.buffers], arrays, strict=True)))
+    return layer.on(device)(x, train=bool(training_mode))
+
+
+SPEC = Spec(
+    name="batch_norm2d",
+    docs=Docs(
+        pytorch="`nn.BatchNorm2d`",
+        caffe="`BatchNorm`, `Scale`",
+        flops="2 an element, +1 if affine; in inference",
+    ),
+    parameter_count=lambda options: 2 * options.num_features,
+    in_training=True,
+    examples=lambda rows, cols: [
+        Example("affine", [(2, 3, rows, cols * 2 // 5)], {"num_features": 3}),
+        Example("odd images", [(3, 2, rows, 3)], {"num_features": 2, "affine": False}),
+    ],
+    cases=batch_norm_cases,
+    sizes=BATCH_NORM_SIZES,
+    statistics={
+        "mean": lambda layer, cache, x: cache.mean.reshape(-1),
+        "rstd": lambda layer, cache, x: cache.rstd.reshape(-1),
+        "running_mean": lambda layer, cache, x: layer.buffers["running_mean"],
+        "running_var": lambda layer, cache, x: layer.buffers["running_var"],
+    },
+    slips=SLIPS,
+    torch=in_torch,
+    from_onnx={"BatchNormalization": from_onnx},
+    benchmark=Benchmark(
+        options=lambda shape: {"num_features": as_images(shape)[:2][-1]},
+        inputs=lambda layer, shape: [as_images(shape)],
+    ),
+)

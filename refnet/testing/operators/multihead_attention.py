@@ -1,0 +1,72 @@
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from refnet.layers.multihead_attention import MultiheadAttention
+from refnet.testing.cases.families import composite_shapes
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Spec
+from refnet.testing.verdicts.known_bugs import other_options
+
+HEADS = 2  # unless the options say otherwise. A candidate cannot tell it from its arguments.
+
+
+def examples(rows: int, cols: int) -> Iterator[Example]:
+    options = {"embed_dim": 6, "num_heads": 2}
+    yield Example("causal", [(2, 5, 6)], options | {"causal": True})
+    yield Example("with a mask", [(2, 3, 6), (2, 5, 6), (2, 5, 6), Booleans((2, 1, 1, 5))], options)
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    heads = request.option("num_heads") or HEADS
+    for kind, rng, lead, n in composite_shapes(request, request.option("embed_dim"), unequal=(2,)):
+        n = heads * math.ceil(n / heads)
+        query, key, value = rng.normal(size=(3, *lead, 5, n))
+        inputs = (query[:, 2:] if kind == "unequal" else query, key, value)
+        yield CaseInputs(kind, n, inputs, {"embed_dim": n, "num_heads": heads})
+
+
+def in_torch(
+    torch: Any,
+    layer: MultiheadAttention,
+    params: dict[str, Any],
+    query: Any,
+    key: Any = None,
+    value: Any = None,
+    mask: Any = None,
+) -> Any:
+    key, value = (query, query) if key is None else (key, value)
+    (batch, queries, embed_dim), keys = query.shape, key.shape[1]
+    hidden = None  # PyTorch's mask is true where a query may not attend.
+    if layer.causal:
+        hidden = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(1)
+    if mask is not None:
+        hidden = ~mask if hidden is None else ~mask | hidden
+        hidden = hidden.expand(batch, layer.num_heads, queries, keys).flatten(0, 1)
+    module = torch.nn.MultiheadAttention(
+        embed_dim, layer.num_heads, batch_first=True, device="meta"
+    )
+    options = {"attn_mask": hidden, "need_weights": False}
+    return torch.func.functional_call(module, params, (query, key, value), options, strict=True)[0]
+
+
+SPEC = Spec(
+    name="multihead_attention",
+    docs=Docs(pytorch="`nn.MultiheadAttention(batch_first=True)`"),
+    parameter_count=lambda options: 4 * max(options.embed_dim, options.num_heads) ** 2,
+    matrix_products=4,
+    many_launches=True,
+    examples=examples,
+    cases=cases,
+    sizes=None,
+    placeholder_options=lambda options: {
+        "num_heads": HEADS,
+        "embed_dim": options.get("num_heads", HEADS),
+    },
+    slips=[*other_options("num_heads", 1, 2, 4, 8), *other_options("causal", True, False)],
+    torch=in_torch,
+    benchmark=Benchmark(
+        options=lambda shape: {"embed_dim": shape[-1], "num_heads": math.gcd(shape[-1], 4)},
+        max_steps=128,
+    ),
+)

@@ -1,0 +1,152 @@
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.core import checks
+from refnet.core.layer import Layer
+from refnet.cpu.optim import adam_step
+from refnet.optim import checked_betas
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.numerics.tracking.array import Tracked, track
+from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_slip, weights
+from refnet.testing.spec import Spec
+from refnet.testing.verdicts.known_bugs import Slip, other_options
+
+OUTPUTS = (OUTPUT, "exp_avg", "exp_avg_sq")
+LATE_STEPS = (300, 100_000)  # past what 8 and 16 bits hold. By the second, the corrections are 1.
+
+
+class AdamStep(Layer):
+    """The output is the new weight, and the cache holds the new moments."""
+
+    decoupled = False
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.lr = checks.not_negative(self, "lr", lr)
+        self.betas = checked_betas(self, "betas", betas)
+        self.eps = checks.not_negative(self, "eps", eps)
+        self.weight_decay = checks.not_negative(self, "weight_decay", weight_decay)
+
+    def forward(
+        self, weight: Any, grad: Any, mean: Any, square: Any, step: Any, **_: Any
+    ) -> tuple[Any, Any]:
+        betas: Any = self.betas
+        # Most kernels get the betas in float32, where 1 - 0.999 keeps four digits, so their
+        # rounding is tracked. In 16-bit arithmetic it is small beside the other errors.
+        if isinstance(weight, Tracked) and weight.tracker.precision.compute.itemsize > 2:
+            betas = [track(weight.tracker, beta) for beta in betas]
+        options = (self.lr, betas, self.eps, int(step), self.weight_decay, self.decoupled)
+        weight, *moments = self.backend.run(adam_step, weight, grad, mean, square, *options)
+        return weight, moments
+
+
+class AdamWStep(AdamStep):
+    decoupled = True
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay)
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    """The moments have the sizes that the earlier steps would have left."""
+    beta1, beta2 = request.option("betas")
+    kinds = ["first-step", "late-step", "overflow", "nan"]
+    if request.option("eps"):  # Without it, these would be 0 / 0.
+        kinds += ["zero-gradient", "tiny"]
+    for kind, rng, shape in shapes(request, *kinds):
+        grad, scale = gradients(kind, rng, shape)
+        steps = {"first-step": [1], "late-step": LATE_STEPS, "tiny": [1, 10]}
+        for step in steps.get(kind, [rng.integers(2, 6)]):
+            mean = (1 - beta1 ** (step - 1)) * scale * rng.uniform(-1, 1, shape)
+            square = (1 - beta2 ** (step - 1)) * (scale * rng.uniform(1, 2, shape)) ** 2
+            square = np.minimum(square, 2**15)  # which float16 can store
+            inputs = (weights(kind, rng, shape), grad, mean, square, np.array(step, np.int64))
+            yield CaseInputs(kind, grad.size, inputs)
+
+
+def _faulty(
+    layer: AdamStep,
+    weight: Any,
+    grad: Any,
+    mean: Any,
+    square: Any,
+    step: int,
+    *,
+    corrected: tuple[bool, bool] = (True, True),
+    eps_at: str = "after",
+    shift: int = 0,
+    other_decay: bool = False,
+) -> dict[str, Any]:
+    """The step, with the slip that a keyword names."""
+    (beta1, beta2), eps = layer.betas, layer.eps
+    if layer.decoupled != other_decay:
+        weight = (1 - layer.lr * layer.weight_decay) * weight
+    else:
+        grad = grad + layer.weight_decay * weight
+    mean = beta1 * mean + (1 - beta1) * grad
+    square = beta2 * square + (1 - beta2) * grad * grad
+    first = 1 - beta1 ** (step + shift) if corrected[0] else 1
+    second = 1 - beta2 ** (step + shift) if corrected[1] else 1
+    divisor = {
+        "after": np.sqrt(square / second) + eps,
+        "inside": np.sqrt(square / second + eps),
+        "before": (np.sqrt(square) + eps) / np.sqrt(second),
+    }[eps_at]
+    return dict(
+        zip(OUTPUTS, (weight - layer.lr * mean / first / divisor, mean, square), strict=True)
+    )
+
+
+def _slip(hint: str, **slip: Any) -> Slip:
+    return step_slip(hint, partial(_faulty, **slip))
+
+
+SLIPS = [
+    *other_options("weight_decay", 0.0, 0.01),
+    *other_options("eps", 1e-8, 1e-7, 1e-6, 0.0),
+    _slip("a step without bias correction.", corrected=(False, False)),
+    _slip("a step without the first moment's bias correction.", corrected=(False, True)),
+    _slip("a step without the second moment's bias correction.", corrected=(True, False)),
+    _slip("eps inside the root: it belongs outside.", eps_at="inside"),
+    _slip("eps added before the bias correction: PyTorch adds it after.", eps_at="before"),
+    _slip("the next step's bias correction: `step` already counts this step.", shift=1),
+    _slip("the last step's bias correction: the first step is number 1.", shift=-1),
+]
+
+
+def _spec(name: str, formula: type[AdamStep], other_decay: str) -> Spec:
+    return Spec(
+        name=name,
+        formula=formula,
+        cases=cases,
+        sizes=SIZES,
+        counters=[4],
+        statistics={
+            "exp_avg": lambda layer, cache, *inputs: cache[0],
+            "exp_avg_sq": lambda layer, cache, *inputs: cache[1],
+        },
+        default_outputs=lambda options: OUTPUTS,
+        in_place=lambda weight, grad, mean, square, step: dict(
+            zip(OUTPUTS, (weight, mean, square), strict=True)
+        ),
+        slips=[_slip(other_decay, other_decay=True), *SLIPS],
+    )
+
+
+ADAM = _spec("adam", AdamStep, 'decoupled weight decay: is "adamw" meant?')
+ADAMW = _spec("adamw", AdamWStep, 'weight decay that is added to the gradient: is "adam" meant?')

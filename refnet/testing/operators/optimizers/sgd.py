@@ -1,0 +1,72 @@
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from refnet.core import checks
+from refnet.core.layer import Layer
+from refnet.cpu.optim import sgd_step
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_slip, weights
+from refnet.testing.spec import Spec
+from refnet.testing.verdicts.known_bugs import other_options
+
+BUFFER = "momentum_buffer"
+
+
+class SGDStep(Layer):
+    """The output is the new weight, and the cache is the new momentum buffer."""
+
+    def __init__(self, lr: float = 1e-3, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        self.lr = checks.not_negative(self, "lr", lr)
+        self.momentum = checks.fraction(self, "momentum", momentum)
+        self.weight_decay = checks.not_negative(self, "weight_decay", weight_decay)
+
+    def forward(self, weight: Any, grad: Any, velocity: Any = 0.0, **_: Any) -> tuple[Any, Any]:
+        options = (self.lr, self.momentum, self.weight_decay)
+        return self.backend.run(sgd_step, weight, grad, velocity, *options)
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    has_momentum = bool(request.option("momentum"))
+    kinds = ["first-step"] * has_momentum + ["zero-gradient", "tiny", "overflow", "nan"]
+    for kind, rng, shape in shapes(request, *kinds):
+        grad, scale = gradients(kind, rng, shape)
+        velocity = np.zeros(shape) if kind == "first-step" else 3 * scale * rng.normal(size=shape)
+        inputs = (weights(kind, rng, shape), grad, velocity)
+        yield CaseInputs(kind, grad.size, inputs if has_momentum else inputs[:2])
+
+
+def damped(layer: SGDStep, weight: Any, grad: Any, velocity: Any) -> dict[str, Any]:
+    grad = grad + layer.weight_decay * weight
+    velocity = layer.momentum * velocity + (1 - layer.momentum) * grad
+    return {OUTPUT: weight - layer.lr * velocity, BUFFER: velocity}
+
+
+def nesterov(layer: SGDStep, weight: Any, grad: Any, velocity: Any) -> dict[str, Any]:
+    grad = grad + layer.weight_decay * weight
+    velocity = layer.momentum * velocity + grad
+    return {OUTPUT: weight - layer.lr * (grad + layer.momentum * velocity), BUFFER: velocity}
+
+
+def decoupled(layer: SGDStep, weight: Any, grad: Any, velocity: Any) -> dict[str, Any]:
+    velocity = layer.momentum * velocity + grad
+    return {OUTPUT: weight - layer.lr * (velocity + layer.weight_decay * weight), BUFFER: velocity}
+
+
+SPEC = Spec(
+    name="sgd",
+    formula=SGDStep,
+    cases=cases,
+    sizes=SIZES,
+    statistics={BUFFER: lambda layer, cache, *inputs: cache},
+    default_outputs=lambda options: (OUTPUT, BUFFER) if options.get("momentum") else (),
+    in_place=lambda weight, grad, velocity=None: {OUTPUT: weight, BUFFER: velocity},
+    slips=[
+        step_slip("a gradient that is multiplied by 1 − momentum, as Adam's is.", damped),
+        step_slip("Nesterov momentum.", nesterov),
+        step_slip("decoupled weight decay: in SGD it goes through the momentum buffer.", decoupled),
+        *other_options("weight_decay", 0.0),
+    ],
+)

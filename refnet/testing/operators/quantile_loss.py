@@ -1,0 +1,56 @@
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from refnet.core.checks import Shape
+from refnet.layers.quantile_loss import QuantileLoss
+from refnet.testing.cases.limits import check_elements
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.rows import SOME_WIDTHS
+from refnet.testing.conventions import KINK, Amendment, CandidateRun, any_subgradient
+from refnet.testing.spec import Benchmark, Docs, Example, Options, Spec
+
+MAX_QUANTILES = 2**20  # in a benchmark, since the layer keeps them in a Python tuple
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    """A row holds the targets, so a case's width is the number of positions."""
+    count = len(request.option("quantiles"))
+    for kind, rng, x in request.rows("one-hot", "kink", "large-sum", widths=[*SOME_WIDTHS, 128]):
+        target = x[:, 0] if kind == "many-rows" else x[0]
+        request.check_fits(kind, *target.shape, count)
+        predictions = rng.normal(size=(*target.shape, count))
+        if kind == "kink":
+            predictions[..., 0] = target
+        yield CaseInputs(kind, x.shape[-1], (predictions, target))
+
+
+def kink_at_the_target(run: CandidateRun) -> Amendment | None:
+    return any_subgradient(run, kink=np.asarray(run.inputs[1], np.float64)[..., None])
+
+
+def in_torch(
+    torch: Any, layer: QuantileLoss, params: dict[str, Any], predictions: Any, target: Any
+) -> Any:
+    q, shortfall = predictions.new_tensor(layer.quantiles), target[..., None] - predictions
+    return torch.maximum(q * shortfall, (q - 1) * shortfall).sum(-1).mean()
+
+
+def evenly_spaced_quantiles(shape: Shape) -> Options:
+    check_elements("quantile_loss", "its quantiles", shape[-1], MAX_QUANTILES)
+    return {"quantiles": [(n + 0.5) / shape[-1] for n in range(shape[-1])]}
+
+
+SPEC = Spec(
+    name="quantile_loss",
+    docs=Docs(flops="3 a prediction"),
+    examples=lambda rows, cols: [Example("", [(2, rows, 3), (2, rows)])],
+    cases=cases,
+    conventions=[KINK._replace(amendment=kink_at_the_target)],
+    sizes=None,
+    torch=in_torch,
+    benchmark=Benchmark(
+        options=evenly_spaced_quantiles, fixed_inputs=lambda layer, shape: [shape[:-1]]
+    ),
+)

@@ -1,0 +1,179 @@
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refnet._util.dtypes import as_dtype
+from refnet.core.checks import Shape
+from refnet.layers.rotary import RotaryEmbedding
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.rows import ordinary
+from refnet.testing.sizes import LARGEST_TESTED, Size, SizeSpec
+from refnet.testing.spec import Benchmark, Docs, Example, Labels, Spec
+from refnet.testing.verdicts.known_bugs import Slip, gives, other_options
+
+AXES = ("batch", "heads", "time", "features")
+SIZES = SizeSpec(
+    {
+        "batch": Size(129),
+        "heads": Size(129),
+        "time": Size(4097),
+        "features": Size(1026, is_width=True),
+    },
+    measure=lambda case: dict(zip(AXES, case.inputs[0].shape, strict=True)),
+    max_work=200_000,
+    main_pair=("time", "features"),
+    implied_rules=lambda request: {"features": range(2, LARGEST_TESTED, 2)},
+)
+# Each is odd, and just past the whole numbers that bfloat16, float16, int16 or uint16 can hold.
+LATE_POSITIONS = [257, 2049, 32_769, 65_537]
+
+
+def examples(rows: int, cols: int) -> Iterator[Example]:
+    yield Example("halves", [(2, 2, rows, 16)])
+    options = {"base": 100.0, "interleaved": True}
+    yield Example("interleaved", [(2, 2, rows, 6), Labels((2, rows), 50)], options)
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    def case(kind: str, shape: Shape, start: int = 0) -> CaseInputs:
+        sizes = request.fit(**dict(zip(AXES, shape, strict=True)))
+        batch, _, time, features = shape = tuple(sizes[axis] for axis in AXES)
+        request.check_fits(kind, *shape)
+        rng = request.rng(kind, shape, start)
+        positions = start + np.arange(time)
+        if kind == "positions" and not start:  # as when sequences are packed, or a tree is decoded
+            positions = rng.integers(100, size=time)
+        if kind == "own-positions":
+            positions = rng.integers(100, size=(batch, time))
+        return CaseInputs(kind, features, (ordinary(rng, shape), positions))
+
+    yield case("random", (1, 1, 2, 4))
+    for features in (2, 8, 64, 80, 128):
+        yield case("random", (2, 3, 9, features))
+        yield case("positions", (2, 3, 5, features))
+        yield case("own-positions", (2, 3, 5, features))
+        for start in LATE_POSITIONS:
+            yield case("late", (1, 2, 3, features), start)._replace(tags=("positions",))
+    yield case("positions", (2, 3, 1, 8), start=7)  # one step of decoding
+    yield case("strided", (2, 3, 5, 8))
+    for sizes in request.sweep():
+        yield case("sizes", tuple(sizes[axis] for axis in AXES))
+
+
+def rotated(layer: RotaryEmbedding, x: Any, angles: Any) -> Any:
+    pairs = x.shape[-1] // 2
+    first, second = np.s_[0::2, 1::2] if layer.interleaved else np.s_[:pairs, pairs:]
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles.astype(np.float64))
+    y = np.empty(x.shape)
+    y[..., first], y[..., second] = turned.real, turned.imag
+    return y
+
+
+def with_angles(hint: str, angles: Callable[[Any, Any], Any]) -> Slip:
+    """The slip of taking angles(positions, frequencies) in place of their product."""
+
+    def formula(layer: RotaryEmbedding, x: Any, positions: Any) -> Any:
+        frequencies = layer.base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
+        positions = positions[:, None] if positions.ndim == 1 else positions[:, None, :, None]
+        return rotated(layer, x, angles(positions, frequencies))
+
+    return gives(hint, formula)
+
+
+def rounded_to(dtype: str) -> Iterator[Slip]:
+    def narrow(x: Any) -> Any:
+        return x.astype(as_dtype(dtype)).astype(np.float64)
+
+    advice = f"rounded to {dtype}: compute the angles in float32."
+    yield with_angles(f"angles that are {advice}", lambda p, f: narrow(p * f))
+    yield with_angles(f"positions that are {advice}", lambda p, f: narrow(p) * f)
+    yield with_angles(f"frequencies that are {advice}", lambda p, f: p * narrow(f))
+    yield with_angles(
+        f"positions, frequencies and angles that are all {advice}",
+        lambda p, f: narrow(narrow(p) * narrow(f)),
+    )
+
+
+def in_torch(
+    torch: Any, layer: RotaryEmbedding, params: dict[str, Any], x: Any, positions: Any = None
+) -> Any:
+    """PyTorch has no such function. This multiplies by complex numbers, as Meta's Llama does."""
+    *_, time, features = x.shape
+    wide = {"dtype": torch.promote_types(x.dtype, torch.float32), "device": x.device}
+    positions = torch.arange(time, **wide) if positions is None else positions
+    frequencies = layer.base ** -(torch.arange(0, features, 2, **wide) / features)
+    angles = positions[..., None] * frequencies
+    angles = angles[:, None] if positions.ndim == 2 else angles
+    axis = -1 if layer.interleaved else -2
+    a, b = x.to(**wide).unflatten(-1, (-1, 2) if layer.interleaved else (2, -1)).unbind(axis)
+    turned = torch.complex(a, b) * torch.polar(torch.ones_like(angles), angles)
+    return torch.stack([turned.real, turned.imag], axis).flatten(-2).to(x.dtype)
+
+
+def from_onnx(
+    device: str,
+    x: Any,
+    cos: Any,
+    sin: Any,
+    position_ids: Any = None,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Any:
+    """ONNX's cases fill `cos` and `sin` with random numbers, so they test the pairs and the signs.
+
+    With a base of 1, position 1 turns every pair by one radian. That gives x turned by a right
+    angle, and the node's output is `cos` times x, plus `sin` times that.
+    """
+    heads = x.swapaxes(1, 2) if x.ndim == 4 else x.reshape(*x.shape[:2], num_heads, -1)
+    y = heads.astype(np.float64)
+    part = y[..., : rotary_embedding_dim or None]
+    layer = RotaryEmbedding(1, bool(interleaved)).on(device)
+    turned = np.asarray(layer(part, np.ones(part.shape[-2], int)))
+    at_right_angle = (turned - np.cos(1) * part) / np.sin(1)
+
+    def for_each_feature(table: Any) -> Any:
+        table = (table if position_ids is None else table[position_ids])[:, :, None]
+        return np.repeat(table, 2, axis=-1) if interleaved else np.tile(table, 2)
+
+    part[...] = for_each_feature(cos) * part + for_each_feature(sin) * at_right_angle
+    return (y.swapaxes(1, 2) if x.ndim == 4 else y.reshape(x.shape)).astype(x.dtype)
+
+
+SPEC = Spec(
+    name="rotary",
+    docs=Docs(pytorch="transformers' `apply_rotary_pos_emb`", flops="3 an element"),
+    examples=examples,
+    cases=cases,
+    sizes=SIZES,
+    targets=[1],
+    slips=[
+        *other_options("interleaved", True, False),
+        *other_options("base", 1e4, 1e5, 5e5, 1e6),
+        with_angles("rotating the other way: is the sign of sin wrong?", lambda p, f: -p * f),
+        with_angles("positions that start from 1: the first is 0.", lambda p, f: (p + 1) * f),
+        with_angles(
+            "the positions 0, 1, 2 and so on: is the argument `positions` ignored?",
+            lambda p, f: np.arange(p.shape[-2])[:, None] * f,
+        ),
+        with_angles(
+            "the frequencies base ** (-i / features): the exponent is -2i / features.",
+            lambda p, f: p * np.sqrt(f),
+        ),
+        *rounded_to("bfloat16"),
+        *rounded_to("float16"),
+        gives(
+            "rotating dy forward: the backward pass rotates by the opposite angles.",
+            lambda layer, dy, x, positions: layer(dy, positions),
+            tensor="d input 0",
+        ),
+    ],
+    torch=in_torch,
+    from_onnx={"RotaryEmbedding": from_onnx},
+    benchmark=Benchmark(
+        inputs=lambda layer, shape: [(*shape[:-1], shape[-1] + shape[-1] % 2)],  # whole pairs
+        max_steps=512,
+        backward_reads_input=lambda layer: False,
+    ),
+)

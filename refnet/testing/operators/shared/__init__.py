@@ -1,0 +1,1 @@
+"""What the specs of several operations have in common."""

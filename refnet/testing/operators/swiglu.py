@@ -1,0 +1,58 @@
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from refnet.cpu.silu import silu_forward
+from refnet.layers.swiglu import SwiGLU
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.conventions import TAILS
+from refnet.testing.sizes import ROWS_AND_WIDTH
+from refnet.testing.spec import Benchmark, Docs, Example, Spec
+from refnet.testing.verdicts.known_bugs import gives
+
+
+def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+    """The hard values are the gate's. `up` is ordinary, and 0 where the pattern is a kink's."""
+    for kind, rng, gate in request.rows("tails", "kink", "overflow"):
+        up = np.roll(gate, 1) if kind == "kink" else rng.normal(size=gate.shape)
+        yield CaseInputs(kind, gate.shape[-1], (gate, up))
+        if kind == "overflow":
+            yield CaseInputs(kind, gate.shape[-1], (-gate, up))
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def from_onnx(device: str, gate: Any, up: Any, alpha: float = 1.0) -> Any:
+    """ONNX's gate is x * sigmoid(alpha * x), which is silu(alpha * x) / alpha."""
+    return SwiGLU().on(device)(gate * alpha, up / alpha)
+
+
+SPEC = Spec(
+    name="swiglu",
+    docs=Docs(pytorch="`F.silu(gate) * up`", flops="5 an output"),
+    examples=lambda rows, cols: [Example("", [(2, rows, 5), (2, rows, 5)])],
+    cases=cases,
+    sizes=ROWS_AND_WIDTH,
+    conventions=[TAILS],
+    slips=[
+        gives(
+            "silu(up) * gate: are the two arguments exchanged?",
+            lambda layer, gate, up: silu_forward(up) * gate,
+        ),
+        gives(
+            "sigmoid(gate) * up, which is the plain GLU: is the factor `gate` left out?",
+            lambda layer, gate, up: sigmoid(gate) * up,
+        ),
+        gives(
+            "taking sigmoid(gate) as the SiLU's slope: is gate * sigmoid'(gate) left out?",
+            lambda layer, dy, gate, up: dy * up * sigmoid(gate),
+            tensor="d input 0",
+        ),
+    ],
+    torch=lambda torch, layer, params, gate, up: torch.nn.functional.silu(gate) * up,
+    from_onnx={"SwiGLU": from_onnx},
+    benchmark=Benchmark(inputs=lambda layer, shape: [shape, shape]),
+)

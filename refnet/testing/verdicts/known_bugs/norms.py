@@ -1,0 +1,86 @@
+"""The known mistakes in layer norm and RMS norm."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.numerics.precision import unit_roundoff
+from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives, other_options
+
+ONE_PASS_HINT = (
+    "It fails only where the mean is large, and by what rounding its square would lose: is the "
+    "variance taken as E[x²] − E[x]²?"
+)
+
+# From the centred rows, their means and eps, to what the rows are divided by.
+Spread = Callable[[np.ndarray, Any, float], np.ndarray]
+
+
+def _mean_square(centered: np.ndarray) -> np.ndarray:
+    return np.square(centered).mean(-1, keepdims=True)
+
+
+def _with_padding(tile: int, centered: np.ndarray, mean: Any, eps: float) -> np.ndarray:
+    n = centered.shape[-1]
+    return np.sqrt(_mean_square(centered) + -n % tile / n * mean**2 + eps)
+
+
+def _unbiased(centered: np.ndarray, mean: Any, eps: float) -> np.ndarray:
+    n = centered.shape[-1]
+    return np.sqrt(_mean_square(centered) * n / max(n - 1, 1) + eps)
+
+
+def _cancels_in_one_pass(failed: WrongResult) -> bool:
+    def as_rows(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, failed.case.width)
+
+    return failed.name == OUTPUT and rounding_the_mean_square_explains(failed, as_rows)
+
+
+def rounding_the_mean_square_explains(
+    failed: WrongResult, as_rows: Callable[[np.ndarray], np.ndarray]
+) -> bool:
+    """Whether rounding E[x²] accounts for the error, in every row that is wrong."""
+    rows, value = as_rows(failed.case.inputs[0].astype(np.float64)), failed.expected.value
+    n, wrong = rows.shape[1], as_rows(failed.wrong).any(-1)
+    noise = (4 + n) * unit_roundoff(failed.precision.compute) * _mean_square(rows)[:, 0]
+    relative = noise / (rows.var(-1) + failed.layer.eps)
+    error = as_rows(np.abs(failed.got - value)).max(-1)
+    size = as_rows(np.abs(value)).max(-1) + 1
+    is_off_centre = np.abs(rows.mean(-1)) > rows.std(-1)
+    return bool(np.all((is_off_centre & ((relative > 0.5) | (error <= relative * size)))[wrong]))
+
+
+def norm_slips(subtracts_mean: bool) -> list[Slip]:
+    def formula(spread: Spread, layer: Any, x: Any, weight: Any = 1, bias: Any = 0) -> np.ndarray:
+        rows = x.reshape(-1, np.prod(layer.normalized_shape))
+        mean = rows.mean(-1, keepdims=True) * subtracts_mean
+        return ((rows - mean) / spread(rows - mean, mean, layer.eps)).reshape(
+            x.shape
+        ) * weight + bias
+
+    def variant(hint: str, spread: Spread) -> Slip:
+        return gives(hint, partial(formula, spread))
+
+    slips = [
+        *other_options("eps", 1e-5, 1e-6, 1e-8, 1e-12, 0, float(np.finfo(np.float32).eps), 1e-3),
+        variant(
+            "eps outside the root: it belongs inside.",
+            lambda centered, mean, eps: np.sqrt(_mean_square(centered)) + eps,
+        ),
+        variant("a variance that is divided by n − 1, and not by n.", _unbiased),
+    ]
+    if not subtracts_mean:
+        return slips
+    padding = "a variance over rows filled up to a multiple of {}: are the padding lanes counted?"
+    return [
+        *slips,
+        *(
+            variant(padding.format(2**bits), partial(_with_padding, 2**bits))
+            for bits in range(2, 11)
+        ),
+        Slip(ONE_PASS_HINT, _cancels_in_one_pass),
+    ]

@@ -1,0 +1,125 @@
+"""Judging the results that another program left in an export."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from refnet.core.layer import Layer
+from refnet.testing.cases import Case
+from refnet.testing.cases.limits import check_options_fit
+from refnet.testing.numerics.passes import is_gradient
+from refnet.testing.numerics.precision import Precision, rounded, stated_precision
+from refnet.testing.numerics.reference import Expected
+from refnet.testing.operators import spec_named
+from refnet.testing.progress import with_progress_bar
+from refnet.testing.spec import Spec
+from refnet.testing.verdicts.comparison import failure
+from refnet.testing.verdicts.manifest import (
+    Manifest,
+    blaming_the_manifest,
+    read_manifest,
+)
+from refnet.testing.verdicts.oracle_report import OracleReport
+from refnet.testing.verdicts.outcomes import (
+    Outcome,
+    judge_case,
+    with_consistent_conventions,
+    with_useless_tolerances,
+)
+from refnet.testing.verdicts.outputs import result_types
+from refnet.testing.verdicts.stored_arrays import UnusableFile, read_npy, read_result
+
+INTEGERS: list[np.dtype] = [np.dtype(np.int64), np.dtype(np.int32)]
+
+
+class ExportedOp(Layer):
+    """Stands for an Op whose results are verified. All that is left of it is in the files."""
+
+    def __init__(self, name: str) -> None:
+        self._spec = Spec(name=name, any_wider_result=True)
+
+    def __str__(self) -> str:
+        return self._spec.name
+
+    def forward(self, *inputs: Any, **options: Any) -> NoReturn:
+        raise ValueError("an export does not hold its Op's formula")
+
+
+def verify(folder: Path, forward_only: bool = False, strict: bool = False) -> OracleReport:
+    """Judge the results that a program left in an export. A damaged export raises UnusableFile."""
+    manifest = read_manifest(folder)
+    with blaming_the_manifest():
+        precision = stated_precision(manifest["dtype"], manifest["compute"], manifest["summation"])
+        for entry in manifest["cases"]:
+            check_options_fit(manifest["layer"], entry["options"])
+        outcomes = list(_outcomes(folder, manifest, precision, forward_only))
+        if "outputs" in manifest:  # an older export's wider tolerances keep their verdicts
+            outcomes = with_useless_tolerances(outcomes)
+        return OracleReport.of(with_consistent_conventions(outcomes), precision, strict)
+
+
+def _outcomes(
+    folder: Path, manifest: Manifest, precision: Precision, forward_only: bool
+) -> Iterator[Outcome]:
+    layer = ExportedOp(manifest["layer"]) if "shapes" in manifest else manifest["layer"]
+    outputs = tuple(manifest.get("outputs", ()))
+    for entry in with_progress_bar(manifest["cases"], "verifying"):
+        case = replace(_read_case(folder, layer, precision.storage, entry), outputs=outputs)
+        expected, got, faults = {}, {}, []
+        for result in entry["results"]:
+            name, shape = result["name"], tuple(result["shape"])
+            if forward_only and is_gradient(name):
+                continue
+            value, allowed = (
+                read_npy(folder, f"{case.name}/{result[key]}", shape, "float64")
+                for key in ("expected", "allowed")
+            )
+            is_integer = result.get("dtype") == "int64"
+            expected[name] = Expected(
+                value.astype(int) if is_integer else value, allowed, result["inconclusive"]
+            )
+            dtypes = INTEGERS if is_integer else result_types(precision, spec_named(layer))
+            try:
+                got[name] = read_result(folder, f"{case.name}/{result['stem']}", shape, dtypes)
+            except UnusableFile as error:
+                faults.append(failure(name, f"cannot be judged: {error}"))
+        for name in got:
+            got[name] = _overflowing_as_exported(got[name], expected[name], precision)
+        if not expected:
+            raise ValueError(f"{case.name} lists no result")
+        yield judge_case(case, precision, expected, got, faults)
+
+
+def _overflowing_as_exported(
+    got: np.ndarray, expected: Expected, precision: Precision
+) -> np.ndarray:
+    """An export has infinity for a value beyond its dtype, which a wider result can hold."""
+    if got.dtype.kind != "f" or got.dtype == precision.storage:
+        return got
+    narrowed = rounded(got, precision.storage).astype(got.dtype)
+    return np.where(np.isinf(expected.value), narrowed, got)
+
+
+def _read_case(folder: Path, layer: Any, dtype: np.dtype, entry: dict[str, Any]) -> Case:
+    def read(file: Any) -> Any:
+        if file is None:  # an input that is left out
+            return None
+        name = f"{entry['name']}/{file['file']}"
+        return read_npy(folder, name, tuple(file["shape"]), file["dtype"])
+
+    dy = tuple(map(read, entry["dy"]))
+    return Case(
+        layer=layer,
+        dtype=dtype,
+        **{key: entry[key] for key in ("name", "kind", "width", "options", "seed")},
+        inputs=tuple(map(read, entry["inputs"])),
+        params={file["name"]: read(file) for file in entry["params"]},
+        dy=dy if len(dy) > 1 else next(iter(dy), None),
+        tags=tuple(entry["tags"]),
+        asked=entry["listed_with"]["options"],
+        draw=entry["listed_with"]["seed"],
+        sizes=entry.get("sizes", {}),
+    )

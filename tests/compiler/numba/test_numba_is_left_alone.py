@@ -1,0 +1,74 @@
+"""A user's own Numba code behaves as it would without refnet."""
+
+import signal
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
+
+from refnet.compiler.numba import gpu, toolchain
+from refnet.cuda import kernel_tools
+
+
+def test_another_thread_sees_no_patch_and_waits_to_compile(monkeypatch):
+    seen, filters, compile_ir = [], list(warnings.filters), nvvm.compile_ir
+    monkeypatch.setattr(dispatcher, "get_current_device", lambda: "the real device")
+    users_compilation = threading.Thread(target=global_compiler_lock(lambda: seen.append("user")))
+
+    def look_from_another_thread(*args, **options):
+        seen.append(ThreadPoolExecutor().submit(dispatcher.get_current_device).result())
+        seen.append(warnings.filters == filters)
+        users_compilation.start()
+        return compile_ir(*args, **options)
+
+    toolchain.compile_to_ptx(cuda.jit(lambda: None), ())  # whose imports may add filters
+    filters = list(warnings.filters)
+    monkeypatch.setattr(nvvm, "compile_ir", look_from_another_thread)
+    with toolchain.compiler_lock():
+        toolchain.compile_to_ptx(cuda.jit(lambda: None), ())
+        seen.append("refnet")
+    users_compilation.join()
+    assert seen == ["the real device", True, "refnet", "user"]
+
+
+def test_a_failed_compilation_leaves_no_patch():
+    before = dict(vars(dispatcher))
+    with pytest.raises(Exception, match="no_such_attribute"):
+        toolchain.compile_to_ptx(cuda.jit(lambda x: x.no_such_attribute), (toolchain.type_of(1),))
+    assert vars(dispatcher) == before
+
+
+def test_a_kernel_without_a_source_file_compiles_without_a_warning():
+    kernel = cuda.jit(eval("lambda x: None", {"__name__": "__main__"}))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        toolchain.compile_to_ptx(kernel, (toolchain.type_of(np.ones(1)),))
+    assert [w.message for w in caught if "source" in str(w.message)] == []
+
+
+def test_a_small_grid_warns_for_the_users_kernels_and_not_for_ours():
+    kernel = kernel_tools().cuda.jit(lambda: None)
+    with warnings.catch_warnings(action="error"):
+        ours = gpu.configure(kernel, ((3, 2), 64, 0, 128))
+    with pytest.warns(Warning, match="low occupancy"):
+        users = kernel[(3, 2), 64, 0, 128]
+    assert type(ours) is type(users)
+    assert vars(ours) | {"stream": 0} == vars(users) | {"stream": 0}
+
+
+def test_ctrl_c_waits_for_a_gpus_compilation(monkeypatch):
+    compiled = []
+
+    def compile(kernel, signature):
+        signal.raise_signal(signal.SIGINT)
+        compiled.append(signature)
+
+    monkeypatch.setattr(dispatcher.CUDADispatcher, "compile", compile)
+    with pytest.raises(KeyboardInterrupt):
+        gpu.configure(cuda.jit(lambda: None), ((1, 1), 32, 0, 0))()
+    assert compiled == [()]
