@@ -15,8 +15,9 @@ from refnet.core.gradients import checked_layer, clip_by_global_norm, total_grad
 from refnet.core.inputs import as_numbers
 from refnet.core.layer import Layer
 from refnet.core.names import check_names
-from refnet.core.optimizer_state import read_state, write_state
+from refnet.core.optimizer_state import open_state, write_state
 from refnet.core.parameters import aliases, despite_interrupt, store
+from refnet.core.weights import StoredTensor
 from refnet.cpu.optim import adam_step, sgd_step
 from refnet.cuda import DeviceArray
 
@@ -166,7 +167,8 @@ class _Optimizer:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Read the state from a file that `save` wrote. The layer's weights are loaded apart."""
-        self.load_state_dict(read_state(self, Path(path)))
+        with open_state(self, Path(path)) as state_dict:
+            self.load_state_dict(state_dict)
 
     def _keys_for(self, param: Tensor) -> tuple[str, ...]:
         has_master = param.dtype != compute_type(param.dtype)
@@ -184,11 +186,13 @@ class _Optimizer:
         self._check_keys(f"the state of the {param.dtype} {name!r}", arrays, self._keys_for(param))
         for key, value in arrays.items():
             what = f"{key} of {name!r}"
-            array = as_numbers(self, what, value, CPU)
+            is_stored = isinstance(value, StoredTensor)
+            array = value if is_stored else as_numbers(self, what, value, CPU)
             if (array.dtype.name, array.shape) != (real.name, param.shape):
                 got = f"is {array.dtype.name} of shape {array.shape}"
                 raise ValueError(error_message(self, what, got, f"{real} of shape {param.shape}"))
-            flat[key] = self.layer.backend.asarray(array.flatten(), real)
+            copy = np.asarray(array) if is_stored else np.array(array, order="C")
+            flat[key] = self.layer.backend.asarray(copy.reshape(-1), real)
         return _State(None, flat.get(MASTER), tuple(flat[key] for key in self._moment_names))
 
 

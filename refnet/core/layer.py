@@ -20,7 +20,14 @@ from refnet.core.inference import infer
 from refnet.core.initializers import is_shapes_only, placeholder
 from refnet.core.inputs import as_numbers, own_float_type
 from refnet.core.names import check_names
-from refnet.core.parameters import Parameter, Params, aliases, assign, check_known, copy_as
+from refnet.core.parameters import (
+    Parameter,
+    Params,
+    aliases,
+    assign,
+    check_known,
+    copy_as,
+)
 from refnet.core.tape import TapeCache, play_backward
 from refnet.core.tree import CONTAINERS, Tree, invalidate_trees
 from refnet.core.variable import Variable
@@ -242,10 +249,14 @@ class Layer:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Read the parameters and buffers from a safetensors file, into this layer."""
-        stored = weights.read_weights(self, Path(path), self._unused_names())
-        check_names(self, "params", stored, aliases(self._state()).values())  # with the buffers
-        self.load_params(stored)
-        weights.warn_if_rounded(self, stored, self.params | self.buffers)
+        targets, unused = self._state(), self._unused_names()
+        with weights.open_weights(Path(path)) as file:
+            stored = {name: tensor for name, tensor in file.tensors.items() if name not in unused}
+            check_names(self, "params", stored, aliases(targets).values())  # with the buffers
+            for name, tensor in stored.items():
+                weights.check_readable(name, tensor)
+            self.load_params(stored)
+            weights.warn_if_rounded(self, stored, self.params | self.buffers)
 
     # Copies
 

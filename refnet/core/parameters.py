@@ -9,6 +9,7 @@ from refnet.core.backends import CPU, Tensor
 from refnet.core.checks import error_message
 from refnet.core.inputs import as_numbers
 from refnet.core.names import a_few
+from refnet.core.weights import StoredTensor
 
 if TYPE_CHECKING:
     from refnet.core.layer import Layer
@@ -38,18 +39,30 @@ def aliases(parameters: Mapping[str, Parameter]) -> dict[Parameter, list[str]]:
 
 def assign(layer: "Layer", parameters: Mapping[str, Parameter], values: Mapping[str, Any]) -> None:
     """Copy in new values for some of a layer's parameters. If any does not fit, none changes."""
-    new: dict[Parameter, tuple[str, np.ndarray]] = {}
+    first_names: dict[Parameter, str] = {}
+    arrays = {}
     for name, value in values.items():
         check_known(layer, parameters, name)
         parameter = parameters[name]
-        array = _checked(layer, name, value, parameter.value)
-        first_name, first = new.setdefault(parameter, (name, array))
-        if first is not array and not np.array_equal(first, array, equal_nan=True):
-            names = f"{first_name!r} and {name!r}"
-            got = "are tied, but were given different values"
-            raise ValueError(error_message(layer, names, got, "the same for both, or only one"))
-    arrays = {p: layer.backend.asarray(array, array.dtype) for p, (_, array) in new.items()}
+        first_name = first_names.setdefault(parameter, name)
+        if first_name == name:
+            array = _checked_copy(layer, name, value, parameter.value)
+            arrays[parameter] = layer.backend.asarray(array, array.dtype)
+            del array  # On the cuda back end, this frees the host's copy before the next is made.
+        elif not _are_stored_alike(values[first_name], value):
+            array = _checked_copy(layer, name, value, parameter.value)
+            if not np.array_equal(arrays[parameter], array, equal_nan=True):
+                names = f"{first_name!r} and {name!r}"
+                got = "are tied, but were given different values"
+                raise ValueError(error_message(layer, names, got, "the same for both, or only one"))
     despite_interrupt(lambda: store(arrays))
+
+
+def _are_stored_alike(a: Any, b: Any) -> bool:
+    """Whether a file has the same tensor twice, which is found without reading either whole."""
+    if not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor) and a.shape == b.shape):
+        return False
+    return all(map(np.array_equal, a.chunks(), b.chunks()))
 
 
 def check_known(layer: "Layer", parameters: Mapping[str, Parameter], name: str) -> None:
@@ -59,17 +72,21 @@ def check_known(layer: "Layer", parameters: Mapping[str, Parameter], name: str) 
         raise ValueError(error_message(layer, "the name", f"is {name!r}", expected))
 
 
-def _checked(layer: "Layer", name: str, value: Any, current: Tensor) -> np.ndarray:
-    array = as_numbers(layer, repr(name), value, CPU)
-    if array.shape != current.shape:
-        got = f"has shape {array.shape}"
-        raise ValueError(error_message(layer, repr(name), got, str(current.shape)))
-    return copy_as(layer, name, array, current.dtype)
+def _checked_copy(owner: object, name: str, value: Any, current: Tensor) -> np.ndarray:
+    given = value if isinstance(value, StoredTensor) else as_numbers(owner, repr(name), value, CPU)
+    if given.shape != current.shape:
+        got = f"has shape {given.shape}"
+        raise ValueError(error_message(owner, repr(name), got, str(current.shape)))
+    if not isinstance(given, StoredTensor):
+        return copy_as(owner, name, given, current.dtype)
+    return given.read(lambda chunk: copy_as(owner, name, chunk, current.dtype), current.dtype)
 
 
-def copy_as(layer: "Layer", name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    copy = CPU.asarray(array, dtype).copy()
-    if (overflowed := np.isinf(copy) & np.isfinite(array)).any():
+def copy_as(layer: object, name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy with `dtype`. A number that is too large for it is refused."""
+    with np.errstate(over="ignore"):
+        copy = np.array(array, dtype, order="C")
+    if array.dtype != dtype and (overflowed := np.isinf(copy) & np.isfinite(array)).any():
         got = f"holds {array[overflowed][0]}"
         raise ValueError(error_message(layer, repr(name), got, f"values that fit in {dtype}"))
     return copy

@@ -1,13 +1,17 @@
 import json
 import os
 import struct
+import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from refnet import GatedResidualNetwork, Linear, ReLU
+from refnet import GatedResidualNetwork, Linear, ReLU, Sequential
+from refnet.core import weights
+from refnet.optim import SGD
 from tests.helpers import f32, python
 
 
@@ -114,3 +118,87 @@ def test_loading_into_a_narrower_layer_warns(tmp_path):
     Linear(1, 1).astype("float64").save(tmp_path / "weights")
     with pytest.warns(UserWarning, match=r"rounded to float32.*astype\(np.float64\)"):
         Linear(1, 1).load(tmp_path / "weights")
+
+
+def peak_bytes(function, *args):
+    tracemalloc.start()
+    try:
+        function(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("saved", ["layer", "tied layer", "optimizer"])
+def test_saving_copies_nothing_and_loading_makes_one_copy(tmp_path, monkeypatch, saved):
+    monkeypatch.setattr(weights, "CHUNK", 1000)
+    owner = layer = Sequential(Linear(512, 512, bias=False), Linear(512, 512, bias=False))
+    size = 2 * 512 * 512 * 4
+    if saved == "tied layer":
+        layer.tie("0.weight", "1.weight")
+        size //= 2
+    if saved == "optimizer":
+        owner = SGD(layer, lr=0.1, momentum=0.9)
+        owner.step(layer.params)
+    assert peak_bytes(owner.save, tmp_path / "file") < 0.1 * size
+    assert size <= peak_bytes(owner.load, tmp_path / "file") < 1.1 * size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+def test_lack_of_memory_is_a_memory_error_and_changes_nothing(tmp_path):
+    script = """if True:
+        import resource, sys, refnet
+        layer = refnet.Sequential(*(refnet.Linear(1024, 2048) for _ in range(4)))  # 32 MiB
+        before = layer.params
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**22, resource.RLIM_INFINITY))
+        layer.save(sys.argv[1])
+        try:
+            layer.load(sys.argv[1])
+        except MemoryError:
+            print(all(layer.params[name] is before[name] for name in before))
+    """
+    result = python("-c", script, tmp_path / "weights")
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_the_safetensors_library_reads_what_is_written_and_the_reverse(tmp_path, dtype):
+    tensors = {
+        "odd": np.arange(3).astype(dtype),
+        "transposed ü": np.arange(6.0).reshape(2, 3).T,
+        "scalar": np.array(2, np.float32),
+        "empty": np.zeros((0, 2), np.float32),
+    }
+    weights.write_weights(tmp_path / "ours", tensors)
+    save_file({name: array.copy() for name, array in tensors.items()}, tmp_path / "theirs")
+    with weights.open_safetensors(tmp_path / "theirs") as file:
+        for read in (load_file(tmp_path / "ours"), file.tensors):
+            assert read.keys() == tensors.keys()
+            for name, array in tensors.items():
+                np.testing.assert_array_equal(np.asarray(read[name]), array, strict=True)
+
+
+def entry(shape=(1,), offsets=(0, 4), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"a": 1},
+        {"a": entry(shape=[2])},
+        {"a": entry(shape=[-1, -1])},
+        {"a": entry(shape=[1.0])},
+        {"a": entry(dtype=None)},
+        {"a": entry(offsets=[4, 8])},
+        {"a": entry(), "b": entry()},
+        {"a": entry(shape=[2**40], offsets=[0, 2**42])},
+        {"a": entry(), "__metadata__": {"key": 1}},
+    ],
+)
+def test_a_header_that_does_not_describe_the_file_is_refused(tmp_path, header):
+    text = json.dumps(header).encode()
+    (tmp_path / "file").write_bytes(struct.pack("<Q", len(text)) + text + bytes(4))
+    with pytest.raises(ValueError, match="is not a whole safetensors file"):
+        Linear(1, 1).load(tmp_path / "file")
