@@ -5,7 +5,7 @@ import timeit
 import refnet
 from refnet.benchmark.measure import peak_bytes
 from refnet.benchmark.workloads import SUITE, workload
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 
 LABELS = (
     "softmax",
@@ -27,7 +27,7 @@ def cost(label, rows, device):
         _, cache = work.layer.forward(*work.inputs, train=True)
         work.layer.backward(work.dy, cache)
         if device == "cuda":
-            driver().synchronize()
+            current_executor().synchronize()
 
     return min(timeit.repeat(both_passes, number=1, repeat=4)), peak_bytes(both_passes)
 

@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 import refnet
+from refnet._util.progress import progress_bar
 from refnet.cli.outputs import write_figure
-from refnet.cli.terminal import fail, progress_bar
+from refnet.cli.terminal import fail
 from refnet.models.language_model import LanguageModel
 
 MAX_CHARACTERS = 10_000_000  # The tokenizer takes the text in one piece, and much memory for it.

@@ -14,8 +14,9 @@ import typer
 from matplotlib.figure import Figure
 
 from refnet import forecasting, plot
+from refnet._util.progress import progress_bar
 from refnet.cli.outputs import check_figure_path, write_figure
-from refnet.cli.terminal import fail, progress_bar
+from refnet.cli.terminal import fail
 from refnet.datasets import load_electricity
 
 

@@ -64,10 +64,11 @@ def rng():
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch of a refnet kernel as (kernel, configuration, arguments). They still run."""
-    from refnet.cuda.runtime.drivers import driver
+    from refnet.cuda.runtime.choice import current_executor
 
-    seen, launch = [], driver().launch
-    monkeypatch.setattr(driver(), "launch", lambda *call: seen.append(call) or launch(*call))
+    executor = current_executor()
+    seen, launch = [], executor.launch
+    monkeypatch.setattr(executor, "launch", lambda *call: seen.append(call) or launch(*call))
     return seen
 
 

@@ -1,7 +1,7 @@
 """Telling where another library's array is, and reading one that is on the host.
 
 DLPack is the exchange protocol of the Python array API standard. The CUDA Array Interface is an
-older one, for NVIDIA GPUs alone. `refnet/cuda/runtime/foreign.py` reads arrays that are on a GPU.
+older one, for NVIDIA GPUs alone. `refnet/cuda/interop/foreign.py` reads arrays that are on a GPU.
 
 NumPy's DLPack has no bfloat16. So NumPy handles such an array as uint16, and the type's code is
 changed in the capsule, which is made for one exchange alone.

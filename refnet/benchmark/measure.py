@@ -65,7 +65,7 @@ def measure(
     on_cpu = timer.place == "cpu"
     implementations = {
         "refnet": _refnet(work if on_cpu else work.on_device()),
-        **peers(work, timer.place, fused),
+        **peers(work, timer, fused),
     }
     # The cuda back end is compared with the cpu one, and the cpu one with itself in float64.
     reference_work = work.part(checked) if fused else work

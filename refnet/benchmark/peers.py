@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet.benchmark.timers import Call
+from refnet.benchmark.timers import Call, Timer
 from refnet.benchmark.workloads import Workload, first_of
 from refnet.testing.numerics.tensors import to_host, to_torch
 from refnet.testing.spec import Fused, OnnxNode
@@ -20,12 +20,12 @@ class Implementation(NamedTuple):
     to_host: Callable[[Any], np.ndarray] = np.asarray
 
 
-def peers(work: Workload, place: str, fused: Fused | None = None) -> dict[str, Implementation]:
+def peers(work: Workload, timer: Timer, fused: Fused | None = None) -> dict[str, Implementation]:
     spec, found = work.spec, {}
     if spec.torch and find_spec("torch"):
-        found["torch"] = _torch(spec.torch, work, place, fused)
+        found["torch"] = _torch(spec.torch, work, timer, fused)
     # The others compute in the storage type, which in 16 bits would not be the same work.
-    with_numpy = place == "cpu" and first_of(work.dy).itemsize > 2
+    with_numpy = timer.place == "cpu" and first_of(work.dy).itemsize > 2
     if spec.scipy and with_numpy:
         found["scipy"] = Implementation(partial(spec.scipy, work.layer, *work.inputs))
     if spec.to_onnx and with_numpy and find_spec("onnx"):
@@ -34,16 +34,16 @@ def peers(work: Workload, place: str, fused: Fused | None = None) -> dict[str, I
 
 
 def _torch(
-    function: Callable[..., Any], work: Workload, place: str, fused: Fused | None
+    function: Callable[..., Any], work: Workload, timer: Timer, fused: Fused | None
 ) -> Implementation | None:
     import torch
 
-    if place == "gpu" and not torch.cuda.is_available():
+    if timer.on_gpu and not torch.cuda.is_available():
         return None
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")  # no TF32
     torch.backends.cudnn.allow_tf32 = False
-    device = "cuda" if place == "gpu" else "cpu"
+    device = "cuda" if timer.on_gpu else "cpu"
     inputs = [to_torch(array, device) for array in work.inputs]
     params = {name: to_torch(p, device) for name, p in work.layer.params.items()}
     leaves = [x.requires_grad_() for x in (*inputs[: work.differentiable], *params.values())]

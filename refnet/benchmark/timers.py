@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.executor import Executor
 
 Call = Callable[[], Any]
 
@@ -23,7 +23,7 @@ class Timing:
 class Timer:
     """NumPy on the host, where a call is all there is to time."""
 
-    place, repeats = "cpu", 7
+    place, on_gpu, repeats = "cpu", False, 7
 
     def __init__(self) -> None:
         self.hardware = f"{platform.system()} {platform.machine()}"
@@ -50,21 +50,19 @@ class Timer:
 class DeviceTimer(Timer):
     """One way of timing for every executor, so that a run without a GPU exercises it."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, executor: Executor) -> None:
         super().__init__()
-        self.place, on_gpu = place, place == "gpu"
-        self.repeats = 20 if on_gpu else 2
-        if on_gpu:
-            self.hardware = driver().device_name()
-        size = 2**26 if on_gpu else 2**16
-        self._buffers = [driver().upload(np.zeros(size, np.float32)) for _ in range(2)]
+        self._executor, self.place, self.on_gpu = executor, executor.name, executor.is_gpu
+        self.hardware = executor.hardware()
+        self.repeats, size = (20, 2**26) if self.on_gpu else (2, 2**16)
+        self._buffers = [self._executor.upload(np.zeros(size, np.float32)) for _ in range(2)]
         self._copy_seconds = 0.0
         self._copy_seconds = self.time(self._copy).kernel_seconds
         self.copy_bandwidth = 2 * 4 * size / self._copy_seconds  # bytes read and written
 
     @property
     def description(self) -> str:
-        if self.place != "gpu":
+        if not self.on_gpu:
             return f"The {self.place} on the CPU ({self.hardware}): these are not a GPU's times"
         return f"GPU ({self.hardware}), which copies {(self.copy_bandwidth or 0) / 1e9:,.0f} GB/s"
 
@@ -73,21 +71,21 @@ class DeviceTimer(Timer):
         return Timing(whole, self._median(lambda: self._between_events(call, whole)))
 
     def _copy(self) -> None:
-        driver().copy(*self._buffers)
+        self._executor.copy(*self._buffers)
 
     def _whole(self, call: Call) -> float:
-        driver().synchronize()
-        return super()._whole(lambda: (call(), driver().synchronize()))
+        def call_and_wait() -> None:
+            call()
+            self._executor.synchronize()
+
+        self._executor.synchronize()
+        return super()._whole(call_and_wait)
 
     def _between_events(self, call: Call, whole: float) -> float:
         # Copies keep the device busy while Python queues the call's launches, so that the events
         # do not time Python. They also push the inputs out of the cache.
         for _ in range(min(50, 2 + int(whole / (self._copy_seconds or whole)))):
             self._copy()
-        start = driver().record_event()
+        start = self._executor.record_event()
         call()
-        return driver().seconds_between(start, driver().record_event())
-
-
-def timer_for(place: str) -> Timer:
-    return Timer() if place == "cpu" else DeviceTimer(place)
+        return self._executor.seconds_between(start, self._executor.record_event())

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from refnet._util.progress import with_progress_bar
 from refnet._util.tables import Table
 from refnet.benchmark.measure import Measurement, WrongResultError, measure
-from refnet.benchmark.timers import Timer, timer_for
+from refnet.benchmark.timers import DeviceTimer, Timer
 from refnet.benchmark.workloads import SUITE, check_workload, sweep
 from refnet.cli.outputs import check_figure_path, check_path, write, write_figure
 from refnet.cli.terminal import (
@@ -18,7 +19,6 @@ from refnet.cli.terminal import (
     choose_layers,
     fail,
     parse_shape,
-    progress_bar,
     start_executor,
 )
 
@@ -54,22 +54,22 @@ def bench(
     if json_file:
         check_path(json_file)
 
-    places = [] if backend == Backend.cuda else ["cpu"]
-    places += [] if backend == Backend.cpu else [start_executor()]
-    if "simulator" in places:
-        fail("the simulator cannot time kernels; use --backend cpu, or see `refnet info`")
+    timers = [] if backend == Backend.cuda else [Timer()]
+    if backend != Backend.cpu:
+        executor = start_executor()
+        if not executor.compiles:
+            fail("the simulator cannot time kernels; use --backend cpu, or see `refnet info`")
+        timers.append(DeviceTimer(executor))
     runs = []
-    for place in places:
-        timer = timer_for(place)
+    for timer in timers:
         jobs = [
             (label, sizes)
             for label in labels
-            for sizes in shapes or sweep(label, place, str(dtype))
+            for sizes in shapes or sweep(label, timer.place, str(dtype))
         ]
         try:
-            with progress_bar() as progress:
-                tracked = progress.track(jobs, description=place)
-                measurements = [m for job in tracked for m in measure(*job, timer, str(dtype))]
+            tracked = with_progress_bar(jobs, timer.place)
+            measurements = [m for job in tracked for m in measure(*job, timer, str(dtype))]
         except WrongResultError as error:
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(1) from None

@@ -8,6 +8,7 @@ import typer
 
 from refnet._util.tables import printable
 from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, fail, start_executor
+from refnet.cuda.runtime.executor import Executor
 from refnet.models.language_model import LanguageModel
 from refnet.models.loading import load_pretrained
 
@@ -83,16 +84,16 @@ def _tokens_to_add(asked: int | None, prompt: int, positions: int) -> int:
     return min(TOKENS, room) if asked is None else asked
 
 
-def _about_speed(executor: str, model: LanguageModel, tokens: int) -> str:
-    if executor == "gpu":
+def _about_speed(executor: Executor, model: LanguageModel, tokens: int) -> str:
+    if executor.is_gpu:
         return "The kernels run on the GPU."
     weights = sum(param.size for param in model.params.values())
     seconds = max(weights * EMULATED_SECONDS_PER_WEIGHT, 1)
-    pace = "about" if executor == "emulator" else "far more than"
+    pace = "about" if executor.compiles else "far more than"
     return (
-        f"The kernels run on the {executor}, which is slow: expect {pace} {_duration(seconds)} a "
-        f"token, and {_duration(seconds * tokens)} for {tokens}. A long prompt adds to that. "
-        "--backend cpu is much faster."
+        f"The kernels run on the {executor.name}, which is slow: expect {pace} "
+        f"{_duration(seconds)} a token, and {_duration(seconds * tokens)} for {tokens}. "
+        "A long prompt adds to that. --backend cpu is much faster."
     )
 
 

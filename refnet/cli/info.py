@@ -18,12 +18,13 @@ def info() -> None:
         except metadata.PackageNotFoundError:
             _line(package, "not installed")
 
-    chosen = start_executor()
+    executor = start_executor()
+    chosen = executor.name
     _line("executor", f"{chosen}: {EXECUTORS[chosen]}")
     for better in list(EXECUTORS)[: list(EXECUTORS).index(chosen)]:
         reason = why_unavailable(better) or f"available, but REFNET_EXECUTOR is {chosen}"
         _line(f"no {better}", reason)
-    if chosen == "emulator":
+    if executor.is_emulating():
         from refnet.compiler.numba.cache import cache_folder
 
         _line("PTX cache", str(cache_folder()))

@@ -5,12 +5,12 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from refnet._util.progress import with_progress_bar
 from refnet.cli.terminal import (
     DEFAULT_DTYPE,
     Dtype,
     choose_layers,
     out,
-    progress_bar,
     start_executor,
 )
 from refnet.testing import Comparison, check_parity
@@ -27,23 +27,22 @@ def parity(
     """Judge both back ends against float64, forward and backward. Exits with 1 on a mismatch."""
     layers = choose_layers(layers, (example.name for example in examples()))
     executor = start_executor()
-    tiny = executor == "simulator"
+    tiny = not executor.compiles
     if tiny:
         out.print("The simulator is slow, so this is a smaller job: the inputs are tiny.")
 
     table = Table("layer", "case", "input", "forward", "backward", box=box.SIMPLE_HEAD)
     reports = []
-    with progress_bar() as progress:
-        chosen = [example for example in examples(tiny) if example.name in layers]
-        for example in progress.track(chosen, description="checking"):
-            layer, inputs = example.build(str(dtype))
-            reports.append(check_parity(layer, *inputs))
-            outputs = [c for c in reports[-1].comparisons if c.name.startswith(OUTPUT)]
-            gradients = [c for c in reports[-1].comparisons if c not in outputs]
-            shape = "×".join(map(str, next(x.shape for x in inputs if x is not None)))
-            table.add_row(example.name, example.note, shape, _verdict(outputs), _verdict(gradients))
+    chosen = [example for example in examples(tiny) if example.name in layers]
+    for example in with_progress_bar(chosen, "checking"):
+        layer, inputs = example.build(str(dtype))
+        reports.append(check_parity(layer, *inputs))
+        outputs = [c for c in reports[-1].comparisons if c.name.startswith(OUTPUT)]
+        gradients = [c for c in reports[-1].comparisons if c not in outputs]
+        shape = "×".join(map(str, next(x.shape for x in inputs if x is not None)))
+        table.add_row(example.name, example.note, shape, _verdict(outputs), _verdict(gradients))
 
-    out.print(f"cpu and cuda ({executor}) against the float64 reference, in {dtype}")
+    out.print(f"cpu and cuda ({executor.name}) against the float64 reference, in {dtype}")
     out.print("Each figure is the worst error as a fraction of what rounding allows.")
     out.print(table)
     failed = [report for report in reports if not report.ok]

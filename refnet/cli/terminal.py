@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from refnet._util.dtypes import FLOAT_TYPES
 from refnet._util.tables import printable
-from refnet.cuda import executor
-from refnet.cuda.runtime.choice import ExecutorError
+from refnet.cuda.runtime.choice import ExecutorError, current_executor
+from refnet.cuda.runtime.executor import Executor
 
 out = Console(markup=False, highlight=False, emoji=False)
 
@@ -66,11 +65,6 @@ def parse_options(texts: list[str] | None) -> dict[str, Any]:
     return options
 
 
-def progress_bar() -> Progress:
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=Console(stderr=True))
-
-
 def fail(message: str) -> NoReturn:
     """Stop with status 2, which leaves 1 to mean a mismatch."""
     typer.echo(f"error: {printable(message)}", err=True)
@@ -100,8 +94,8 @@ def with_exit_status_2(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-def start_executor() -> str:
+def start_executor() -> Executor:
     try:
-        return executor()
+        return current_executor()
     except ExecutorError as error:
         fail(str(error))

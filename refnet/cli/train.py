@@ -7,8 +7,9 @@ import numpy as np
 import typer
 
 from refnet import training
+from refnet._util.progress import progress_bar
 from refnet.cli.outputs import check_figure_path, write_figure
-from refnet.cli.terminal import DEFAULT_DTYPE, Backend, Dtype, progress_bar, start_executor
+from refnet.cli.terminal import DEFAULT_DTYPE, Backend, Dtype, start_executor
 
 
 def train(
@@ -27,8 +28,8 @@ def train(
         runs["cpu"] = "cpu"
     if backend != Backend.cpu:
         executor = start_executor()
-        runs[f"cuda ({executor})"] = "cuda"
-        if executor == "simulator":
+        runs[f"cuda ({executor.name})"] = "cuda"
+        if not executor.compiles:
             job = training.SMALL_JOB
             typer.echo("The simulator is slow, so this is a smaller job, with a lower accuracy.")
     job = replace(job, dtype=str(dtype))

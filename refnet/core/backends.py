@@ -7,9 +7,8 @@ function. The cuda back end calls the one of the same name in the same file of
 """
 
 import importlib
-import pkgutil
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,8 +18,8 @@ from refnet import cpu
 from refnet._util.dlpack import is_on_a_gpu
 from refnet._util.dtypes import compute_type, is_float_type
 from refnet.cpu import arithmetic
-from refnet.cuda import DeviceArray, to_device
-from refnet.cuda.runtime.foreign import ForeignArray
+from refnet.cuda.interop.foreign import ForeignArray
+from refnet.cuda.runtime.arrays import DeviceArray, upload
 
 Tensor = Any  # a NumPy array on the cpu back end, and a DeviceArray on the cuda one
 Function = Callable[..., Any]
@@ -129,7 +128,7 @@ class CudaBackend(Backend):
     def asarray(self, array: Tensor, dtype: DTypeLike) -> Tensor:
         if not isinstance(array, DeviceArray):
             ready = type(array) is np.ndarray and array.dtype == dtype
-            return to_device(array if ready else CPU.asarray(array, dtype))
+            return upload(array if ready else CPU.asarray(array, dtype))
         if array.dtype == dtype:
             return array
         from refnet.cuda.tuned.convert import cast
@@ -160,24 +159,3 @@ def cuda_twin(function: Function) -> Function:
     if package != cpu.__name__:
         raise TypeError(f"run: got {function!r}; expected a function of refnet.cpu")
     return getattr(importlib.import_module(f"refnet.cuda.tuned.{file}"), function.__name__)
-
-
-def cpu_functions() -> dict[str, Function]:
-    """Every function that a file of `refnet/cpu` lists in its `__all__`."""
-    files = pkgutil.iter_modules(cpu.__path__, f"{cpu.__name__}.")
-    modules = [importlib.import_module(file.name) for file in files]
-    return {name: vars(m)[name] for m in modules for name in getattr(m, "__all__", ())}
-
-
-def _as_method(function: Function) -> Function:
-    @wraps(function)
-    def method(backend: Backend, *args: Any, **options: Any) -> Any:
-        return backend.run(function, *args, **options)
-
-    return method
-
-
-# Users' layers may also write `backend.softmax_forward(x)`, which is the same call without types.
-for _name, _function in cpu_functions().items():
-    if not hasattr(Backend, _name):
-        setattr(Backend, _name, _as_method(_function))

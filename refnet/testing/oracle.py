@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from refnet._util.progress import with_progress_bar
 from refnet.testing.cases import Case, list_cases
 from refnet.testing.numerics.passes import BACKWARD
 from refnet.testing.numerics.precision import stated_precision
 from refnet.testing.numerics.reference import reference_within
 from refnet.testing.operators import spec_named
-from refnet.testing.progress import with_progress_bar
 from refnet.testing.sizes import Rule
 from refnet.testing.verdicts.candidates import Candidate, Function
 from refnet.testing.verdicts.comparison import failure

@@ -5,8 +5,8 @@ import pytest
 
 import refnet
 from refnet import training
-from refnet.core.backends import CUDA
 from refnet.cuda import executor
+from refnet.cuda.tuned.tanh import tanh_backward
 from tests.helpers import command, plant, python
 
 
@@ -18,7 +18,7 @@ def test_parity_of_chosen_layers():
 
 
 def test_parity_exits_with_1_on_a_mismatch(monkeypatch):
-    plant(monkeypatch, "cuda", "relu_backward", CUDA.tanh_backward)
+    plant(monkeypatch, "cuda", "relu_backward", tanh_backward)
     done = command("parity", "relu", "tanh")
     assert done.exit_code == 1
     assert re.search(r"relu .* ok .* FAILED", done.output)

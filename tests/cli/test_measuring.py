@@ -6,8 +6,8 @@ import pytest
 from refnet.benchmark.measure import measure
 from refnet.benchmark.timers import Timer
 from refnet.benchmark.workloads import SUITE
-from refnet.core.backends import CUDA
 from refnet.cuda import executor
+from refnet.cuda.tuned.tanh import tanh_backward
 from tests.helpers import command, plant, python
 
 
@@ -74,7 +74,7 @@ def test_bench_in_bfloat16(tmp_path):
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
-    plant(monkeypatch, "cuda", "relu_backward", CUDA.tanh_backward)
+    plant(monkeypatch, "cuda", "relu_backward", tanh_backward)
     done = command("bench", "relu", "--backend", "cuda", "--shape", "8,64")
     assert done.exit_code == 1
     assert "refnet's relu, backward is off by" in done.output
@@ -83,12 +83,13 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 def test_the_calls_that_time_a_gpu_are_ones_that_numba_answers():
     script = """
 import numpy as np
-from refnet.cuda.runtime.drivers import driver
-source, target = driver().upload(np.ones(2)), driver().upload(np.zeros(2))
-start = driver().record_event()
-driver().copy(source, target)
-driver().synchronize()
-print(type(driver().seconds_between(start, driver().record_event())), *driver().download(target))
+from refnet.cuda.runtime.choice import current_executor
+executor = current_executor()
+source, target = executor.upload(np.ones(2)), executor.upload(np.zeros(2))
+start = executor.record_event()
+executor.copy(source, target)
+executor.synchronize()
+print(type(executor.seconds_between(start, executor.record_event())), *executor.download(target))
 """
     done = python("-c", script, REFNET_EXECUTOR="simulator")
     assert done.stdout.strip() == "<class 'float'> 1.0 1.0", done.stderr

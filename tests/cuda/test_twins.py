@@ -13,13 +13,13 @@ import pytest
 import refnet
 from refnet import cpu
 from refnet._util.dtypes import is_float_type
-from refnet.core.backends import CUDA, cpu_functions
+from refnet.core.backends import CUDA
 from refnet.cpu import flash_attention
 from refnet.cpu.matmul import matmul
 from refnet.cpu.tanh import tanh_forward
 from refnet.cuda import DeviceArray, to_device, tuned
 from refnet.cuda.runtime.arrays import empty_like
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned import tanh as cuda_tanh
 from refnet.cuda.tuned.device.elementwise import apply_forward
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
@@ -45,7 +45,6 @@ def outline(package):
 
 def test_the_same_files_functions_arguments_and_formulas():
     assert outline(cpu) == outline(tuned)
-    assert {name for _, name in outline(cpu)} == cpu_functions().keys()
 
 
 def posing_as_tanh_forward(function, doc=tanh_forward.__doc__):
@@ -117,9 +116,9 @@ def checked_functions(monkeypatch):
         names.add(function.__name__)
         return results
 
-    monkeypatch.setattr(driver(), "allocate", lambda _, dtype: (EmptyBuffer(dtype), None))
+    monkeypatch.setattr(current_executor(), "allocate", lambda _, dtype: (EmptyBuffer(dtype), None))
     for method in (upload, download, launch):
-        monkeypatch.setattr(driver(), method.__name__, method)
+        monkeypatch.setattr(current_executor(), method.__name__, method)
     monkeypatch.setitem(vars(CUDA), "run", run)
     return names
 
@@ -146,7 +145,7 @@ def test_every_cuda_function_computes_in_kernels_alone(dtype, checked_functions)
     if has_tensor_cores(dtype):  # Narrow heads take flash attention, and wide ones the formula.
         train_one_step(refnet.Attention(), *[np.ones((2, 129), dtype)] * 3)
     unused = set() if has_tensor_cores(dtype) else set(flash_attention.__all__)
-    assert checked_functions == cpu_functions().keys() - unused
+    assert checked_functions == {name for _, name in outline(cpu)} - unused
 
 
 def after_a_launch(compute):

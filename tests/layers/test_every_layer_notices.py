@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.testing.spec import Example
 from tests.layers import test_every_layer as every_layer
 
@@ -51,7 +51,7 @@ class OverwritesADeviceInput(refnet.Tanh):
         x = self.take_input(x)
         y, cache = super().forward(np.asarray(x).copy(), **options)
         if self.device == "cuda":
-            driver().copy(y._buffer, x._buffer)
+            current_executor().copy(y._buffer, x._buffer)
         return y, cache
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from refnet.benchmark.measure import measure
-from refnet.benchmark.timers import timer_for
+from refnet.benchmark.timers import DeviceTimer
 from refnet.benchmark.workloads import FUSED, sweep
-from refnet.cuda import executor
+from refnet.cuda.runtime.choice import current_executor
 
 
 def test_a_gpu_runs_the_large_size_in_sixteen_bits_alone():
@@ -24,6 +24,6 @@ def test_both_passes_are_checked_and_timed_beside_pytorchs(torch, monkeypatch):
         return attend(*args, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    forward, backward = measure(label, shape, timer_for(executor()), "float16")
+    forward, backward = measure(label, shape, DeviceTimer(current_executor()), "float16")
     assert forward.peers.keys() == backward.peers.keys() == {"torch"}
     assert others_allowed == {False}

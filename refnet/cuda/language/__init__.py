@@ -6,11 +6,9 @@ replacements that add what it lacks, so one kernel source serves all three.
 
 from typing import TYPE_CHECKING, Any
 
-from refnet.cuda.runtime.choice import executor
-from refnet.cuda.runtime.drivers import Buffer
+from refnet.cuda.runtime.choice import current_executor
 
 __all__ = [
-    "Buffer",
     "DeviceFunction",
     "Real",
     "Registers",
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
     vec_size_of: Any
     store_vector: Any
     unrolled: Any
-elif executor() == "simulator":
+elif not current_executor().compiles:
     from refnet.cuda.language.simulator import (
         cuda,
         libdevice,

@@ -5,12 +5,12 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from refnet._util.dlpack import CPU, CUDA, as_host_array, is_on_a_gpu, to_dlpack
+from refnet._util.dlpack import CPU, CUDA, to_dlpack
 from refnet._util.dtypes import is_float_type
-from refnet.cuda.runtime.choice import executor
-from refnet.cuda.runtime.drivers import Buffer, driver
+from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.runtime.executor import Buffer
 
 
 @cache
@@ -28,9 +28,9 @@ class DeviceArray:
     __slots__ = ("__weakref__", "_buffer", "_handle", "dtype", "ndim", "shape", "size")
     __array_ufunc__ = None  # without this, `numpy_array + device_array` would copy silently
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], loan: object = None) -> None:
-        """`loan` is the driver's handle to the buffer, which is in use while the handle lives."""
-        self._buffer, self._handle = buffer, loan
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], handle: object = None) -> None:
+        """The executor does not give the buffer out again while `handle` lives."""
+        self._buffer, self._handle = buffer, handle
         self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
         self.dtype: np.dtype = buffer.dtype
 
@@ -44,7 +44,7 @@ class DeviceArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a device array cannot be read on the host without a copy")
-        host = driver().download(self._buffer)[: self.size].reshape(self.shape)
+        host = current_executor().download(self._buffer)[: self.size].reshape(self.shape)
         return np.asarray(host, dtype)
 
     def __float__(self) -> float:
@@ -56,21 +56,24 @@ class DeviceArray:
         raise TypeError("a device array has no truth value; use np.asarray(array) or float(array)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_device, (np.asarray(self),)
+        return upload, (np.asarray(self),)
 
     def __repr__(self) -> str:
         values = np.array2string(np.asarray(self), separator=", ", prefix="DeviceArray(")
-        return f"DeviceArray({values}, dtype={self.dtype}, executor={executor()!r})"
+        return f"DeviceArray({values}, dtype={self.dtype}, executor={current_executor().name!r})"
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if executor() != "gpu":
-            raise AttributeError(f"an array on the {executor()} has no address on a GPU")
-        return driver().export_interface(self._buffer, self._handle, self.shape)
+        executor = current_executor()
+        if executor.interop is None:
+            raise AttributeError(f"an array on the {executor.name} has no address on a GPU")
+        executor.detach(self._handle)
+        return executor.interop.export_interface(self._buffer, self.shape)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """On the emulator and the simulator the memory is the host's, and this says so."""
-        return (CUDA, driver().device_id) if executor() == "gpu" else (CPU, 0)
+        interop = current_executor().interop
+        return (CPU, 0) if interop is None else (CUDA, interop.device_id)
 
     def __dlpack__(
         self,
@@ -88,18 +91,20 @@ class DeviceArray:
         if target != device and copy is False:
             raise BufferError("an array on a GPU cannot be read on the host without a copy")
 
-        if target[0] == CUDA:
-            from refnet.cuda.tuned.convert import device_copy
-
-            array = device_copy(self) if copy else self
-            return driver().export_dlpack(array, stream, max_version)
+        executor = current_executor()
+        if executor.interop is not None and target == device:
+            array = empty_like(self) if copy else self
+            if copy:
+                executor.copy(self._buffer, array._buffer)
+            return executor.interop.export_dlpack(array, stream, max_version)
 
         if stream is not None:
             raise BufferError(f"the stream is {stream!r}; expected None, since the host has none")
         if target != device:
             host = np.asarray(self)
         else:
-            host = driver().export_host(self._buffer, self._handle)[: self.size].reshape(self.shape)
+            executor.detach(self._handle)
+            host = np.asarray(self._buffer)[: self.size].reshape(self.shape)
         return to_dlpack(host, max_version=max_version, copy=copy)
 
 
@@ -111,35 +116,21 @@ def _resolve_shape(size: int, *shape: int) -> tuple[int, ...]:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     # An empty array still gets one element, so that no kernel is ever passed a null pointer.
-    buffer, handle = driver().allocate(math.prod(shape) or 1, np.dtype(dtype))
+    buffer, handle = current_executor().allocate(math.prod(shape) or 1, np.dtype(dtype))
     return DeviceArray(buffer, shape, handle)
 
 
 def empty_like(array: DeviceArray) -> DeviceArray:
-    buffer, handle = driver().allocate(array.size or 1, array.dtype)
+    buffer, handle = current_executor().allocate(array.size or 1, array.dtype)
     return DeviceArray(buffer, array.shape, handle)
 
 
-def to_device(array: ArrayLike) -> DeviceArray:
-    """A copy of an array on the device, for data that is used more than once."""
-    if type(array) is np.ndarray:
-        host = array
-    elif is_on_a_gpu(array):
-        from refnet.cuda.runtime.foreign import copy_from_gpu
-
-        return copy_from_gpu(array)
-    else:
-        try:
-            host = as_host_array(array)
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(f"to_device: the array cannot be read ({error})") from error
-
-    dtype = host.dtype.newbyteorder("=")
-    if not is_device_type(dtype):
-        raise TypeError(f"to_device: the array has dtype {host.dtype}; expected real numbers")
+def upload(host: np.ndarray) -> DeviceArray:
+    """A copy on the device of a NumPy array, whose dtype must be one that the device has."""
     if host.size == 0:
-        return empty(host.shape, dtype)
-    return DeviceArray(driver().upload(np.ascontiguousarray(host, dtype).reshape(-1)), host.shape)
+        return empty(host.shape, host.dtype)
+    buffer = current_executor().upload(np.ascontiguousarray(host).reshape(-1))
+    return DeviceArray(buffer, host.shape)
 
 
 def empty_cache() -> None:
@@ -147,4 +138,4 @@ def empty_cache() -> None:
 
     Arrays that are in use are not affected. The emulator keeps nothing, so there it does nothing.
     """
-    driver().empty_cache()
+    current_executor().empty_cache()

@@ -10,6 +10,7 @@ import sys
 
 from refnet._util.first_use import once
 from refnet.compiler import availability
+from refnet.cuda.runtime.executor import Executor
 
 EXECUTORS = {
     "gpu": "the compiled kernels run on an NVIDIA GPU",
@@ -45,6 +46,37 @@ def executor() -> str:
     if name != "gpu":
         logging.getLogger("refnet").warning("refnet: using the %s: %s.", name, EXECUTORS[name])
     return name
+
+
+@once
+def current_executor() -> Executor:
+    """The executor that `executor()` names."""
+    return {"gpu": _gpu, "emulator": _emulator, "simulator": _simulator}[executor()]()
+
+
+# Each executor is imported only if it is chosen, since each needs packages that the others do not.
+
+
+def _gpu() -> Executor:
+    from numba import cuda
+
+    from refnet.cuda.runtime.gpu_executor import GpuExecutor
+
+    return GpuExecutor(cuda)
+
+
+def _emulator() -> Executor:
+    from refnet.cuda.runtime.emulator_executor import EmulatorExecutor
+
+    return EmulatorExecutor()
+
+
+def _simulator() -> Executor:
+    from numba import cuda
+
+    from refnet.cuda.runtime.numba_executor import SimulatorExecutor
+
+    return SimulatorExecutor(cuda)
 
 
 def why_unavailable(name: str) -> str | None:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from refnet.cuda.runtime.arrays import DeviceArray
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.runtime.executor import Kernel
 
-Kernel = Any
 KernelFactory = Callable[..., Kernel]  # takes compile-time constants, and is cached on them
 Grid = tuple[int, int]
 
@@ -31,7 +31,7 @@ def launch(
     if grid[0] > MAX_GRID[0] or grid[1] > MAX_GRID[1]:
         raise ValueError(f"the input needs a grid of {grid} blocks; CUDA allows {MAX_GRID}")
     configuration = (grid, threads, DEFAULT_STREAM, shared_bytes)
-    driver().launch(kernel, configuration, _kernel_arguments(args, real))
+    current_executor().launch(kernel, configuration, _kernel_arguments(args, real))
 
 
 def _kernel_arguments(args: tuple[Any, ...], real: type) -> tuple[Any, ...]:

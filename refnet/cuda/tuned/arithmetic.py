@@ -3,9 +3,9 @@
 import operator
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, cuda, device_function
+from refnet.cuda.language import Real, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import (
     apply_forward,
     launch_elementwise,

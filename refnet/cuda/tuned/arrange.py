@@ -4,9 +4,9 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from refnet.cuda.language import Buffer, Real, cuda
+from refnet.cuda.language import Real, cuda
 from refnet.cuda.runtime.arrays import DeviceArray, empty
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.rows import find_row, load_row, row_at, store_row
 

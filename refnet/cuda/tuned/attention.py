@@ -6,9 +6,9 @@ All the leading axes, such as a batch, are folded into one axis of heads.
 from functools import cache
 
 from refnet._util.dtypes import compute_type
-from refnet.cuda.language import Buffer, Real, cuda, math
+from refnet.cuda.language import Real, cuda, math
 from refnet.cuda.runtime.arrays import DeviceArray
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.arithmetic import scale
 from refnet.cuda.tuned.convert import cast, cast_all
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming

@@ -7,16 +7,9 @@ A kernel cannot take None, so without a weight and bias it gets placeholders, an
 
 from functools import cache
 
-from refnet.cuda.language import (
-    Buffer,
-    Real,
-    Registers,
-    cuda,
-    device_function,
-    math,
-)
+from refnet.cuda.language import Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.channels import Image, load_channel, plan_channels, store_channel
 from refnet.cuda.tuned.device.layout import MAX_THREADS, Layout
 from refnet.cuda.tuned.device.reduce import group_sum, row_sum, thread_sum

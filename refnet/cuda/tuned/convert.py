@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refnet._util.dtypes import compute_type, is_bfloat16, is_float_type
-from refnet.cuda.language import Buffer, Real, cuda
-from refnet.cuda.runtime.arrays import DeviceArray, empty, to_device
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.language import Real, cuda
+from refnet.cuda.runtime.arrays import DeviceArray, empty, upload
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
 
 
@@ -16,8 +16,8 @@ def cast(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
     return array if array.dtype == dtype else device_copy(array, dtype)
 
 
-def device_copy(array: DeviceArray, dtype: DTypeLike | None = None) -> DeviceArray:
-    flat = gather(array, 0, (array.size,), (1,), array.dtype if dtype is None else dtype)
+def device_copy(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
+    flat = gather(array, first=0, shape=(array.size,), strides=(1,), dtype=dtype)
     return flat.reshape(array.shape)
 
 
@@ -85,7 +85,7 @@ def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> De
 
     The host has to wait for the kernel, to read the flag that it sets for an invalid label.
     """
-    labels, faulty = empty(target.shape, np.int64), to_device(np.zeros(1, np.int32))
+    labels, faulty = empty(target.shape, np.int64), upload(np.zeros(1, np.int32))
     via: Real = compute_type(target.dtype).type if is_float_type(target.dtype) else np.int64
     ignoring = (ignore_label is not None, ignore_label or 0)
     launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)

@@ -13,17 +13,10 @@ from functools import cache
 from numpy import int32, int64
 
 from refnet._util.dtypes import compute_type, is_float_type
-from refnet.cuda.language import (
-    Buffer,
-    DeviceFunction,
-    Real,
-    Registers,
-    cuda,
-    device_function,
-    math,
-)
+from refnet.cuda.language import DeviceFunction, Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel, launch
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import launch
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, RowPlan, plan_rows
 from refnet.cuda.tuned.device.reduce import group_max, group_sum, thread_sum
 from refnet.cuda.tuned.device.rows import (

@@ -7,9 +7,9 @@ from functools import cache
 
 from numpy import uint32, uint64
 
-from refnet.cuda.language import Buffer, Real, cuda, device_function
+from refnet.cuda.language import Real, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import (
     fragment_start,
     launch_elementwise,

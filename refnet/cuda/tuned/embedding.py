@@ -4,9 +4,9 @@ from functools import cache
 
 from numpy import int64
 
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function
+from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
 from refnet.cuda.tuned.device.layout import (
     MIN_PER_THREAD,

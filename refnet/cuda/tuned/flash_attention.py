@@ -11,9 +11,9 @@ from functools import cache
 from numpy import float16, float32
 
 from refnet.compiler.notices import slow_to_compile
-from refnet.cuda.language import Buffer, DeviceFunction, Real, cuda
+from refnet.cuda.language import DeviceFunction, Real, cuda
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.masks import Mask, attending_queries, visible_keys
 from refnet.cuda.tuned.device.reduce import group_sum

@@ -15,9 +15,10 @@ from numpy import int64, uint64
 
 from refnet._util.dtypes import compute_type
 from refnet.compiler.notices import slow_to_compile
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function, unrolled
+from refnet.cuda.language import Real, Registers, cuda, device_function, unrolled
 from refnet.cuda.runtime.arrays import DeviceArray, empty
-from refnet.cuda.runtime.launch import Kernel, ceil_div, launch
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import ceil_div, launch
 from refnet.cuda.tuned.convert import zeros
 from refnet.cuda.tuned.device.register_tiles import (
     choose_tiles,

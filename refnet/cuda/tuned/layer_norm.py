@@ -5,9 +5,10 @@ A kernel cannot take None, so without a weight and bias it gets placeholders, an
 
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel, ceil_div
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import ceil_div
 from refnet.cuda.tuned.device.layout import (
     BUSY_THREADS,
     MAX_THREADS,

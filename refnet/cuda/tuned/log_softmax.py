@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import MAX_THREADS, Layout, plan_rows
 from refnet.cuda.tuned.device.reduce import group_max, group_sum, thread_max, thread_sum
 from refnet.cuda.tuned.device.rows import Row, find_row, load_row, store_row

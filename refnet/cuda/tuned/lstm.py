@@ -13,8 +13,9 @@ weight's gradient, is one large product over all the steps (Appleyard, Kočiský
 from typing import NamedTuple
 
 from refnet._util.dtypes import compute_type
-from refnet.cuda.language import Buffer, Real, cuda, device_function
+from refnet.cuda.language import Real, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.convert import cast, cast_all
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
 from refnet.cuda.tuned.linear import linear_backward

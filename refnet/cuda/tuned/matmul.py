@@ -18,7 +18,6 @@ from numpy import uint32, uint64
 
 from refnet._util.dtypes import compute_type
 from refnet.cuda.language import (
-    Buffer,
     Real,
     Registers,
     cuda,
@@ -28,7 +27,8 @@ from refnet.cuda.language import (
     unrolled,
 )
 from refnet.cuda.runtime.arrays import DeviceArray, empty
-from refnet.cuda.runtime.launch import CACHED_PLANS, Kernel, ceil_div, launch
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import CACHED_PLANS, ceil_div, launch
 from refnet.cuda.tuned.device.register_tiles import (
     BLOCK_K,
     LARGE,

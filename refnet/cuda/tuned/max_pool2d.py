@@ -6,9 +6,9 @@ import numpy as np
 
 from refnet._util.dtypes import compute_type
 from refnet._util.windows import Windows
-from refnet.cuda.language import Buffer, Real, cuda, device_function, math
+from refnet.cuda.language import Real, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.image_tiles import (
     THREADS,
     TILE_SIZE,

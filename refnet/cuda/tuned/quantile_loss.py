@@ -6,9 +6,9 @@ For the quantile q it is a V with its point at the target: its slope is -q below
 
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function
+from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import (
     MIN_PER_THREAD,
     STREAMING_THREADS,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from refnet.cuda.language import Buffer, DeviceFunction, Real, cuda, device_function, math
+from refnet.cuda.language import DeviceFunction, Real, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, RowPlan, plan_rows
 from refnet.cuda.tuned.device.reduce import add, group_reduce, maximum, minimum
 from refnet.cuda.tuned.device.rows import find_row, load_row, read_scalar, store_row

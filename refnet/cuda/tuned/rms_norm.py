@@ -2,9 +2,10 @@
 
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel, ceil_div
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import ceil_div
 from refnet.cuda.tuned.device.layout import MAX_THREADS, MIN_PER_THREAD, Layout, plan_rows
 from refnet.cuda.tuned.device.reduce import group_sum, thread_dot
 from refnet.cuda.tuned.device.rows import (

@@ -7,17 +7,10 @@ from functools import cache
 
 from numpy import float32, int64, uint64
 
-from refnet.cuda.language import (
-    Buffer,
-    Real,
-    Registers,
-    cuda,
-    device_function,
-    libdevice,
-    math,
-)
+from refnet.cuda.language import Real, Registers, cuda, device_function, libdevice, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel, ceil_div
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import ceil_div
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.rows import (
     Row,

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from refnet.cuda.language import Buffer, Real, cuda, math
+from refnet.cuda.language import Real, cuda, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import MAX_THREADS, Layout, plan_rows
 from refnet.cuda.tuned.device.reduce import (
     group_max,

@@ -5,8 +5,9 @@ key's new index is its index in its own run plus the number of keys in the other
 before it, which its thread finds by binary search (Satish, Harris and Garland, 2009).
 """
 
-from refnet.cuda.language import Buffer, cuda, device_function
+from refnet.cuda.language import cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
 
 

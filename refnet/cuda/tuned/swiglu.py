@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, cuda
+from refnet.cuda.language import Real, cuda
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_elementwise, load_fragment, store_fragment
 from refnet.cuda.tuned.silu import silu, silu_grad
 

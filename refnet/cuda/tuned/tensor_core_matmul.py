@@ -26,9 +26,10 @@ import numpy as np
 from numpy import float32, uint32
 
 from refnet.compiler.notices import slow_to_compile
-from refnet.cuda.language import Buffer, Registers, cuda, device_function
+from refnet.cuda.language import Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty
-from refnet.cuda.runtime.launch import CACHED_PLANS, Kernel, ceil_div, launch
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import CACHED_PLANS, ceil_div, launch
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.tensor_cores import (
     Matrix,

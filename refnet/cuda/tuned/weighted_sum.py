@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from refnet.cuda.language import Buffer, Real, cuda
+from refnet.cuda.language import Real, cuda
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
-from refnet.cuda.runtime.launch import Kernel
+from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.reduce import group_sum, thread_dot
 from refnet.cuda.tuned.device.rows import (

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from refnet._util.files import write_atomically
+from refnet._util.progress import with_progress_bar
 from refnet.testing.cases import Case
 from refnet.testing.numerics.passes import OUTPUT, named_outputs
 from refnet.testing.numerics.precision import Precision, is_float, rounded
 from refnet.testing.numerics.reference import Expected, Reference, reference
 from refnet.testing.operators import is_op
-from refnet.testing.progress import with_progress_bar
 from refnet.testing.verdicts.manifest import (
     FORMAT,
     MANIFEST,

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from refnet._util.progress import with_progress_bar
 from refnet.core.layer import Layer
 from refnet.testing.cases import Case
 from refnet.testing.cases.limits import check_options_fit
@@ -14,7 +15,6 @@ from refnet.testing.numerics.passes import is_gradient
 from refnet.testing.numerics.precision import Precision, rounded, stated_precision
 from refnet.testing.numerics.reference import Expected
 from refnet.testing.operators import spec_named
-from refnet.testing.progress import with_progress_bar
 from refnet.testing.spec import Spec
 from refnet.testing.verdicts.comparison import failure
 from refnet.testing.verdicts.manifest import (

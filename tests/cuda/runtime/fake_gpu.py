@@ -1,4 +1,4 @@
-"""A GPU in host memory, for the logic of `GpuDriver`. Its kernels run on the emulator.
+"""A GPU in host memory, for the logic of `GpuExecutor`. Its kernels run on the emulator.
 
 cuda.core's handling of DLPack and of the CUDA Array Interface is the real one, as far as that goes
 without a CUDA driver.
@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver as cuda_driver
 
-from refnet.cuda.runtime import arrays, foreign, gpu_driver, own_kernels
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime import gpu_executor
+from refnet.cuda.runtime.choice import current_executor
 from refnet.emulator import emulate
 
 
@@ -30,7 +30,7 @@ class FakeBuffer(np.ndarray):
 
 
 class FakeCuda:
-    """What `GpuDriver` uses of `numba.cuda`. As there, dropped memory waits in a queue."""
+    """What `GpuExecutor` uses of `numba.cuda`. As there, dropped memory waits in a queue."""
 
     def __init__(self):
         self.capacity, self.used, self._queued = np.inf, 0, []
@@ -109,15 +109,13 @@ VIEWS = {
 
 def install(monkeypatch):
     """Make refnet believe that it has a GPU, and give that GPU."""
-    cuda, gpu = FakeCuda(), driver()
-    # Modules hold `driver` under their own names, so the one object that it gives is made over.
-    monkeypatch.setattr(gpu, "__class__", gpu_driver.GpuDriver)
+    cuda, gpu = FakeCuda(), current_executor()
+    # Modules have imported `current_executor` by name, so the object that it returns is changed.
+    monkeypatch.setattr(gpu, "__class__", gpu_executor.GpuExecutor)
     monkeypatch.setattr(gpu, "__dict__", {})
     gpu.__init__(cuda)
-    for module in (arrays, foreign, own_kernels):
-        monkeypatch.setattr(module, "executor", lambda: "gpu")
     emulated = functools.cache(emulate)
-    monkeypatch.setattr(gpu_driver, "configure", lambda kernel, grid: emulated(kernel)[grid])
+    monkeypatch.setattr(gpu_executor, "configure", lambda kernel, grid: emulated(kernel)[grid])
     monkeypatch.setattr(
         cuda_driver,
         "cuPointerGetAttribute",

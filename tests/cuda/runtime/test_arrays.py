@@ -6,8 +6,8 @@ import pytest
 
 import refnet
 from refnet.cuda import executor, kernel_tools, to_device
-from refnet.cuda.runtime.arrays import empty, empty_like
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.arrays import empty, empty_like, upload
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.runtime.launch import launch
 from tests.cuda.runtime import fake_gpu
 from tests.helpers import ROOT
@@ -40,7 +40,7 @@ def test_a_device_array_is_a_copy_both_ways():
 def test_a_network_stays_on_the_device(monkeypatch):
     model = refnet.GatedResidualNetwork(4, 4, 8, 2).astype("float16").on("cuda")
     optimizer = refnet.Adam(model)
-    monkeypatch.setattr(driver(), "download", None)
+    monkeypatch.setattr(current_executor(), "download", None)
     y, cache = model.forward(to_device(np.int64([[1, 2, 3, 4]])), [[1, 2]], train=True)
     optimizer.step(model.backward(y, cache)[1])
     assert y.dtype == np.float16
@@ -86,7 +86,7 @@ def test_host_overhead(on_a_gpu, monkeypatch):
     budgets = [
         (3, empty, (2, 3), np.float32),
         (3, empty_like, x),
-        (3 + on_a_gpu, to_device, np.ones(3)),
+        (3 + on_a_gpu, upload, np.ones(3)),  # which is how a layer sends a host array
         (1, x.reshape, (2, 3)),
         (2, x.reshape, -1),
         (0, lambda: (x.size, x.ndim)),
@@ -107,4 +107,4 @@ def test_a_warm_launch_is_one_call_and_never_enters_the_compiler(on_a_gpu, monke
         x[0] = shared[0]
 
     args = (empty((1,), np.float32)._buffer, (1, 2))
-    assert len(calls_in_refnet(driver().launch, kernel, ((1, 1), 1, 0, 0), args)) == 1
+    assert len(calls_in_refnet(current_executor().launch, kernel, ((1, 1), 1, 0, 0), args)) == 1

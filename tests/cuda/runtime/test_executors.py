@@ -99,7 +99,7 @@ check_gradients(refnet.Tanh().on("cuda"), x).assert_ok()
 cuda, launch = refnet.cuda.kernel_tools()
 launch(cuda.jit(lambda x: None))[1, 1](x)
 refnet.cuda.empty_cache()
-import refnet.cuda.runtime.gpu_driver
+import refnet.cuda.runtime.gpu_executor
 print([name for name in sys.modules if name.startswith("refnet.emulator")])
 """
     done = python("-c", script, REFNET_EXECUTOR="simulator")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from refnet.cuda.runtime import arrays
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.runtime.launch import CACHED_PLANS
 from refnet.cuda.tuned import matmul
 from refnet.cuda.tuned.arithmetic import add, scale
@@ -20,10 +20,10 @@ from tests.helpers import python_calls
 
 @pytest.fixture
 def recorded(monkeypatch):
-    """The launches, none of which is run. The driver makes no calls of its own."""
+    """The launches, none of which is run. The executor makes no calls of its own."""
     seen = []
-    monkeypatch.setattr(driver(), "launch", lambda *call: seen.append(call))
-    monkeypatch.setattr(driver(), "allocate", lambda _, dtype: (np.empty(1, dtype), None))
+    monkeypatch.setattr(current_executor(), "launch", lambda *call: seen.append(call))
+    monkeypatch.setattr(current_executor(), "allocate", lambda _, dtype: (np.empty(1, dtype), None))
     return seen
 
 

@@ -16,8 +16,8 @@ from refnet.compiler.notices import slow_to_compile
 from refnet.compiler.numba import toolchain
 from refnet.compiler.numba.gpu import configure
 from refnet.cuda import DeviceArray, kernel_tools
-from refnet.cuda.runtime import gpu_driver
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime import gpu_executor
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.runtime.launch import launch as launch_refnets
 from refnet.cuda.tuned.device.layout import Layout
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
@@ -41,7 +41,7 @@ def launched(monkeypatch):
         seen.append((configuration, [getattr(p, "value", p) for p in parameters]))
 
     for target, name, value in (
-        (gpu_driver, "configure", configure),
+        (gpu_executor, "configure", configure),
         (devices._runtime, "ensure_context", contextlib.nullcontext),
         (devices._runtime, "get_or_create_context", lambda device: context),
         # With no driver, refnet has wrapped this so that kernels with signatures can be defined.
@@ -63,7 +63,8 @@ def parameters_of(x):
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_refnets_own_launch(dtype, launched):
     x = np.ones(6, dtype)
-    array = DeviceArray(driver().array_at(x.ctypes.data, x.shape, x.strides, x.dtype), (2, 3))
+    buffer = current_executor().interop.array_at(x.ctypes.data, x.shape, x.strides, x.dtype)
+    array = DeviceArray(buffer, (2, 3))
     kernel = cuda.jit(lambda layout, x, no_scalars, flag, scalars: None)
     args = (Layout(*range(6)), array, (), True, (0.1,))
     launch_refnets(kernel, (3, 2), 64, *args, real=np.float32, shared_bytes=16)
@@ -141,7 +142,7 @@ def test_a_slow_kernel_is_announced_when_numba_first_compiles_it(launched, caplo
 def test_tensor_cores_must_suit_the_card_and_in_a_profile_the_emulator(
     card, emulated, expected, launched, monkeypatch
 ):
-    monkeypatch.setattr(driver(), "_capability", card)
+    monkeypatch.setattr(current_executor(), "_capability", card)
     monkeypatch.setenv("REFNET_ARCH", emulated)
     on_the_card = has_tensor_cores(np.dtype("float16"))
     with profile():

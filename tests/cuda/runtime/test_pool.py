@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from refnet.cuda import empty, empty_cache, to_device
-from refnet.cuda.runtime import gpu_driver, pool
+from refnet.cuda.runtime import gpu_executor, pool
 from refnet.cuda.runtime.arrays import DeviceArray
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from tests.cuda.runtime import fake_gpu
 
 F4 = np.dtype("float32")
@@ -79,11 +79,11 @@ def test_a_launch_is_tried_again_only_for_lack_of_memory(gpu, monkeypatch):
         tries.append(needs)
         gpu.device_array(needs, F4)
 
-    monkeypatch.setattr(gpu_driver, "configure", lambda kernel, configuration: kernel)
+    monkeypatch.setattr(gpu_executor, "configure", lambda kernel, configuration: kernel)
     empty(200, F4)
-    driver().launch(kernel, (), (100,))
+    current_executor().launch(kernel, (), (100,))
     with pytest.raises(ValueError, match="negative"):
-        driver().launch(kernel, (), (-1,))
+        current_executor().launch(kernel, (), (-1,))
     assert tries == [100, 100, -1]
 
 

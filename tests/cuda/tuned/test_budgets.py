@@ -8,7 +8,7 @@ import pytest
 import refnet
 from refnet.benchmark.workloads import workload
 from refnet.cuda import to_device
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned.matmul import matmul
 from refnet.emulator import profile
 from tests.helpers import ROOT
@@ -192,7 +192,7 @@ def test_a_causal_mask_reads_nothing_and_writes_only_what_it_hides():
 def test_an_lstm_takes_two_launches_a_step_and_never_waits(launches, monkeypatch):
     short, long = (workload("lstm", (2, steps, 4), "float32", {}).on_device() for steps in (1, 3))
     for blocking in ("upload", "download", "synchronize"):
-        monkeypatch.setattr(driver(), blocking, None)
+        monkeypatch.setattr(current_executor(), blocking, None)
     counts = []
     for work in (short, long):
         launches.clear()
@@ -222,7 +222,7 @@ def test_a_grn_takes_the_documented_launches_and_never_waits(launches, monkeypat
         to_device(np.ones(s, np.float32)) for s in [(2100, 2, 8), (2100, 2), (2100, 2, 4)]
     )
     for blocking in ("upload", "download", "synchronize"):
-        monkeypatch.setattr(driver(), blocking, None)
+        monkeypatch.setattr(current_executor(), blocking, None)
     layer.backward(dy, layer.forward(x, context, train=True)[1])
     documented = re.search(r"(\d+)\s+launches\s+forward\s+and\s+backward", PERFORMANCE_PAGE)
     assert len(launches) == int(documented[1])

@@ -10,9 +10,11 @@ import pytest
 import refnet
 from refnet._util.dtypes import as_dtype
 from refnet.core.backends import CPU, CUDA
+from refnet.cpu.attention import attention_backward, attention_forward
+from refnet.cpu.flash_attention import flash_attention_backward, flash_attention_forward
 from refnet.cuda import to_device
 from refnet.cuda.runtime.arrays import empty
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.emulator import profile
 from refnet.testing import check_implementation, check_parity
 from tests.helpers import assert_close, run
@@ -39,13 +41,13 @@ def mask_of(kind, rng, shape):
 def test_the_tiles_give_what_the_formula_does(offset, window, kind, rng):
     dy, q, k, v = normal(rng, "float64", (4, 150, 3), (4, 150, 5), (2, 131, 5), (2, 131, 3))
     masks = offset, window, mask_of(kind, rng, (2, 150, 131)), np.array([1, 0, 0, 1])
-    y, (weights,) = CPU.attention_forward(q, k, v, 3.0, *masks)
-    tiled, (lse, residue) = CPU.flash_attention_forward(q, k, v, 3.0, *masks)
+    y, (weights,) = CPU.run(attention_forward, q, k, v, 3.0, *masks)
+    tiled, (lse, residue) = CPU.run(flash_attention_forward, q, k, v, 3.0, *masks)
     assert_close(tiled, y, rtol=0, atol=1e-12)
     assert (np.isneginf(lse) == ~weights.any(axis=2)).all()
 
-    expected = CPU.attention_backward(dy, q, k, v, weights, 3.0)
-    got = CPU.flash_attention_backward(dy, q, k, v, tiled, lse, residue, 3.0, *masks)
+    expected = CPU.run(attention_backward, dy, q, k, v, weights, 3.0)
+    got = CPU.run(flash_attention_backward, dy, q, k, v, tiled, lse, residue, 3.0, *masks)
     for gradient, wanted in zip(got, expected, strict=True):
         assert_close(gradient, wanted, rtol=0, atol=1e-11)
 
@@ -54,7 +56,7 @@ def test_the_log_sum_exp_by_hand(device):
     """The scores are 0 and log(3), and the first query sees neither."""
     backend = CPU if device == "cpu" else CUDA
     q, k = (backend.asarray(np.reshape(x, (1, -1, 1)), "f2") for x in ([1, 1, 1], [0, 1]))
-    _, (lse, _) = backend.flash_attention_forward(q, k, k, math.log(3), -1)
+    _, (lse, _) = backend.run(flash_attention_forward, q, k, k, math.log(3), -1)
     assert_close(lse, [[-np.inf, 0, math.log(4)]])
 
 
@@ -67,8 +69,8 @@ def test_equal_scores_share_the_gradient_however_huge_they_are(size, device):
         backend.asarray(np.full((1, rows, 8), value), "f2")
         for rows, value in ((1, size), (4, -size), (4, 1), (1, 1))
     )
-    y, statistics = backend.flash_attention_forward(q, k, v, 1.0, None)
-    _, _, dv = backend.flash_attention_backward(dy, q, k, v, y, *statistics, 1.0, None)
+    y, statistics = backend.run(flash_attention_forward, q, k, v, 1.0, None)
+    _, _, dv = backend.run(flash_attention_backward, dy, q, k, v, y, *statistics, 1.0, None)
     assert_close(dv, np.full((1, 4, 8), 0.25), rtol=1e-3)
 
 
@@ -145,13 +147,13 @@ def test_the_plain_kernels_take_over_where_these_cannot_run(monkeypatch):
     def first_field(width, dtype):
         return refnet.Attention().on("cuda").forward(*[empty((2, width), dtype)] * 3)[1]._fields[0]
 
-    monkeypatch.setattr(driver(), "launch", lambda *call: None)
+    monkeypatch.setattr(current_executor(), "launch", lambda *call: None)
     assert first_field(128, "float16") == "lse"
     assert first_field(129, "float16") == first_field(8, "float32") == "weights"
-    monkeypatch.setattr(driver(), "compute_capability", lambda: (7, 5))
+    monkeypatch.setattr(current_executor(), "compute_capability", lambda: (7, 5))
     assert first_field(8, "float16") == "weights"
     with pytest.raises(ValueError, match="flash attention needs float16 or bfloat16"):
-        CUDA.flash_attention_forward(*[empty((1, 2, 8), "float16")] * 3, 1.0, None)
+        CUDA.run(flash_attention_forward, *[empty((1, 2, 8), "float16")] * 3, 1.0, None)
 
 
 @pytest.mark.parametrize(
@@ -231,8 +233,8 @@ def test_masked_tiles_are_skipped(length, causal, windowed):
 def test_memory_grows_in_step_with_the_length():
     def allocated(length):
         x, layer = empty((length, 64), "float16"), refnet.Attention(causal=True).on("cuda")
-        allocate = mock.Mock(wraps=driver().allocate)
-        with mock.patch.multiple(driver(), allocate=allocate, launch=mock.DEFAULT):
+        allocate = mock.Mock(wraps=current_executor().allocate)
+        with mock.patch.multiple(current_executor(), allocate=allocate, launch=mock.DEFAULT):
             layer.backward(*layer.forward(x, x, x, empty((length,), bool)))
         return sum(size * dtype.itemsize for (size, dtype), _ in allocate.call_args_list)
 

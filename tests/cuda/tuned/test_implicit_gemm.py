@@ -5,7 +5,7 @@ import pytest
 
 import refnet
 from refnet._util.dtypes import as_dtype
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
 from refnet.emulator import profile
 from tests.helpers import python, run
@@ -60,9 +60,11 @@ def test_the_large_tile(launches, monkeypatch):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_work_and_the_memory_of_a_strided_layer(dtype, monkeypatch):
     layer, x, dy = integers(refnet.Conv2d(64, 64, 3, 2, 1, bias=False), (1, 64, 16, 16), dtype)
-    layer, sizes, allocate = layer.on("cuda"), [], driver().allocate
+    layer, sizes, allocate = layer.on("cuda"), [], current_executor().allocate
     x, dy = (refnet.cuda.to_device(array.astype(layer.dtype)) for array in (x, dy))
-    monkeypatch.setattr(driver(), "allocate", lambda n, kind: sizes.append(n) or allocate(n, kind))
+    monkeypatch.setattr(
+        current_executor(), "allocate", lambda n, kind: sizes.append(n) or allocate(n, kind)
+    )
     with profile() as p:
         layer.backward(dy, layer.forward(x)[1])
     assert sizes == [dy.size, layer.params["weight"].size, x.size]

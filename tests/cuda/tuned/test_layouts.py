@@ -6,6 +6,7 @@ from numba import cuda
 
 import refnet
 from refnet.core.backends import CUDA
+from refnet.cpu.weighted_sum import weighted_sum_backward, weighted_sum_forward
 from refnet.cuda import to_device
 from refnet.cuda.tuned.device.layout import plan_rows
 from refnet.cuda.tuned.device.rows import column_of, find_row
@@ -145,8 +146,8 @@ def test_rows_are_moved_and_weighed_exactly(inner, rng):
     assert_close(CUDA.concatenate(rest, nothing, first), np.roll(rows, 3, axis=1), rtol=0)
 
     operands = on_device.reshape(rows.shape), to_device(np.float32(weights))
-    y = CUDA.weighted_sum_forward(*operands)
-    dx, dweights = CUDA.weighted_sum_backward(y, *operands)
+    y = CUDA.run(weighted_sum_forward, *operands)
+    dx, dweights = CUDA.run(weighted_sum_backward, y, *operands)
     assert_close(y, total := weights @ rows, rtol=0)
     assert_close(dx, weights.swapaxes(1, 2) * total, rtol=0)
     assert_close(dweights, total @ rows.swapaxes(1, 2), rtol=0)

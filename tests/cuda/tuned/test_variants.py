@@ -20,8 +20,9 @@ from refnet.benchmark.workloads import MATRICES, SUITE, workload
 from refnet.compiler.numba import toolchain
 from refnet.compiler.numba.cache import cached_ptx
 from refnet.core.backends import CUDA
+from refnet.cpu.weighted_sum import weighted_sum_backward, weighted_sum_forward
 from refnet.cuda.runtime.arrays import empty
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned import convert
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
 from refnet.cuda.tuned.matmul import matmul
@@ -71,7 +72,7 @@ def launch_everything(dtype):
         x, shared, weights = (empty(s, dtype) for s in [(2, 3, n), (2, 1, n), (2, 1, 3)])
         CUDA.add_broadcast(x, shared)
         CUDA.concatenate(x, shared)
-        CUDA.weighted_sum_backward(CUDA.weighted_sum_forward(x, weights), x, weights)
+        CUDA.run(weighted_sum_backward, CUDA.run(weighted_sum_forward, x, weights), x, weights)
     layer, grads = both_passes(refnet.GLU(8), (4096, 8))
     refnet.SGD(layer, 0.1).step(grads)
     for mask in (None, *(empty((4,), kind) for kind in ("bool", dtype, "float32"))):
@@ -98,14 +99,14 @@ def variants(dtype):
         found[module_of(kernel)][kernel, signature] = None
 
     with mock.patch.multiple(
-        driver(),
+        current_executor(),
         launch=record,
         allocate=lambda size, dtype: (np.empty(1, dtype), None),
         download=lambda buffer: np.zeros(1),
     ):
         launch_everything(dtype)
         if has_tensor_cores(as_dtype(dtype)):  # A T4 takes other kernels.
-            with mock.patch.object(driver(), "compute_capability", lambda: (7, 5)):
+            with mock.patch.object(current_executor(), "compute_capability", lambda: (7, 5)):
                 launch_everything(dtype)
     return found
 

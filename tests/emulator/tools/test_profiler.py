@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 
 import refnet
-from refnet.cuda.runtime.drivers import emulate_on_copies
+from refnet.cuda.runtime.numba_executor import emulate_on_copies
 from refnet.emulator import emulate, profile
 from tests.helpers import python
 

@@ -10,14 +10,8 @@ from typing import Any
 import numpy as np
 from numpy import int64, uint64
 
-from refnet.cuda.language import (
-    Buffer,
-    Registers,
-    device_function,
-    load_vector,
-    store_vector,
-    vec_size_of,
-)
+from refnet.cuda.language import Registers, device_function, load_vector, store_vector, vec_size_of
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import CACHED_PLANS
 from refnet.cuda.tuned.device.layout import MIN_PER_THREAD, RowPlan, plan_rows
 from refnet.cuda.tuned.device.rows import Row, column_of, in_bounds

@@ -13,7 +13,6 @@ from numpy import float64, uint64
 
 from refnet._util.dtypes import compute_type
 from refnet.cuda.language import (
-    Buffer,
     DeviceFunction,
     Real,
     Registers,
@@ -24,7 +23,8 @@ from refnet.cuda.language import (
     vec_size_of,
 )
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
-from refnet.cuda.runtime.launch import CACHED_PLANS, Grid, Kernel, KernelFactory, ceil_div, launch
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import CACHED_PLANS, Grid, KernelFactory, ceil_div, launch
 from refnet.cuda.tuned.device.layout import WARP
 
 MAX_BLOCK_SIZE = 256

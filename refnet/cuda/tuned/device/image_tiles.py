@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from numpy import int64, uint32, uint64
 
 from refnet._util.windows import Windows
-from refnet.cuda.language import Buffer, DeviceFunction, Real, cuda, device_function
+from refnet.cuda.language import DeviceFunction, Real, cuda, device_function
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import CACHED_PLANS, KernelFactory, ceil_div, launch
 from refnet.cuda.tuned.device.layout import WARP
 

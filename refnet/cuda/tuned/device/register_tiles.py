@@ -9,15 +9,8 @@ from functools import cache
 
 from numpy import float64
 
-from refnet.cuda.language import (
-    Buffer,
-    DeviceFunction,
-    Real,
-    Registers,
-    cuda,
-    device_function,
-    load_vector,
-)
+from refnet.cuda.language import DeviceFunction, Real, Registers, cuda, device_function, load_vector
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import ceil_div
 
 BLOCK_K = 8

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from numpy import bool_, int32, int64, uint64
 
 from refnet.cuda.language import (
-    Buffer,
     Real,
     Registers,
     cuda,
@@ -23,6 +22,7 @@ from refnet.cuda.language import (
     store_vector,
     vec_size_of,
 )
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.device.layout import ALL_LANES, Layout
 
 

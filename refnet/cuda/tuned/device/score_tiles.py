@@ -5,16 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32, int32, uint64
 
-from refnet.cuda.language import (
-    Buffer,
-    DeviceFunction,
-    Real,
-    Registers,
-    cuda,
-    device_function,
-    math,
-)
+from refnet.cuda.language import DeviceFunction, Real, Registers, cuda, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
 from refnet.cuda.tuned.device.instructions import ex2, mul_rn
 from refnet.cuda.tuned.device.layout import ALL_LANES, WARP

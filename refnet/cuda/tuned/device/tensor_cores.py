@@ -20,8 +20,7 @@ import numpy as np
 from numpy import float32, uint64
 
 from refnet.cuda.language import Registers, cuda, device_function, store_vector, unrolled
-from refnet.cuda.runtime.choice import executor
-from refnet.cuda.runtime.drivers import driver
+from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned.device.instructions import (
     commit_copies,
     cvt_pair,
@@ -54,9 +53,7 @@ __all__ = [
 
 def has_tensor_cores(dtype: np.dtype) -> bool:
     """Whether kernels that use this module can run, here and now, on arrays of this float type."""
-    if dtype.itemsize != 2 or executor() == "simulator":
-        return False
-    return driver().compute_capability() >= (8, 0)
+    return dtype.itemsize == 2 and current_executor().compute_capability() >= (8, 0)
 
 
 def fragment_shape(rows: int, cols: int) -> tuple[int, int]:

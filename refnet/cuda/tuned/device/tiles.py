@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from numpy import int32, uint64
 
-from refnet.cuda.language import Buffer, cuda, device_function, store_vector, unrolled
+from refnet.cuda.language import cuda, device_function, store_vector, unrolled
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.device.instructions import cp_async
 
 CHUNK = 8  # the elements in 16 bytes

@@ -8,7 +8,6 @@ from functools import cache
 from typing import NamedTuple
 
 from refnet.cuda.language import (
-    Buffer,
     DeviceFunction,
     Real,
     Registers,
@@ -17,6 +16,7 @@ from refnet.cuda.language import (
     store_vector,
     unrolled,
 )
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.device import tensor_cores
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.register_tiles import BLOCK_K, PADDING, VEC_SIZE, k_tile_product

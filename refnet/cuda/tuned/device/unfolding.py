@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from numpy import int64, uint32, uint64
 
-from refnet.cuda.language import Buffer, Registers, device_function, unrolled
+from refnet.cuda.language import Registers, device_function, unrolled
+from refnet.cuda.runtime.executor import Buffer
 
 Pixels = tuple[range, range]  # some rows of a plane, and some columns
 Position = tuple[int64, int64, int64]  # an offset in the array, and a row and column in the plane

@@ -10,13 +10,13 @@ from numpy.typing import DTypeLike
 from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
 from refnet._util.dtypes import as_dtype
 from refnet._util.first_use import defer_interrupts
-from refnet._util.instrumentation import profiles
+from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime import arrays
 from refnet.cuda.runtime.arrays import DeviceArray, is_device_type
-from refnet.cuda.runtime.choice import executor
-from refnet.cuda.runtime.drivers import Buffer, copy_to_device, copy_to_host, driver
-from refnet.cuda.runtime.foreign import ForeignArray
-from refnet.cuda.runtime.launch import DEFAULT_STREAM, Kernel
+from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.runtime.launch import DEFAULT_STREAM
+from refnet.cuda.runtime.numba_executor import copy_to_device, copy_to_host
 
 
 class KernelTools(NamedTuple):
@@ -73,7 +73,7 @@ class Launcher:
 
     def _run(self, configuration: tuple[Any, ...], *args: Any) -> None:
         args = _each(_imported, args)
-        if self._emulated or profiles.get() or executor() == "emulator":
+        if self._emulated or current_executor().is_emulating():
             _run_on_emulator(self._kernel, configuration, args)
         else:
             _run_on_device(self._kernel, configuration, args)
@@ -136,14 +136,14 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
             return _shaped(arg._buffer, arg)
         if not isinstance(arg, np.ndarray):
             return arg
-        return copies.setdefault(id(arg), (arg, driver().upload(arg.copy())))[1]
+        return copies.setdefault(id(arg), (arg, current_executor().upload(arg.copy())))[1]
 
     device_args = _each(on_device, args)
     with defer_interrupts():  # The first launch compiles.
-        driver().retrying(kernel[configuration])(*device_args)
+        current_executor().retrying(kernel[configuration])(*device_args)
     for array, buffer in copies.values():
         if array.flags.writeable:
-            array[...] = driver().download(buffer)
+            array[...] = current_executor().download(buffer)
 
 
 def _each(convert: Callable[[Any], Any], args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ import pytest
 
 import refnet
 from refnet.cuda import empty, empty_cache, executor, kernel_tools, to_device
-from refnet.cuda.runtime import gpu_driver
+from refnet.cuda.runtime import gpu_interop
+from refnet.cuda.runtime.emulator_executor import EmulatorExecutor
 from tests.cuda.runtime import fake_gpu
 from tests.cuda.runtime.fake_gpu import VIEWS, GpuDlpack, GpuInterface
 from tests.helpers import assert_close
@@ -60,7 +61,7 @@ def test_an_interface_of_version_2_is_accepted(gpu):
 @pytest.fixture
 def waits(monkeypatch):
     """Each (producer's stream, consumer's stream) that cuda.core is asked to put in order."""
-    seen, real = [], gpu_driver.StridedMemoryView
+    seen, real = [], gpu_interop.StridedMemoryView
 
     def from_cuda_array_interface(holder, stream_ptr):
         seen.append((holder.__cuda_array_interface__["stream"], stream_ptr))
@@ -69,7 +70,7 @@ def waits(monkeypatch):
         return SimpleNamespace(**fields, device_id=0, __dlpack__=lambda max_version: view)
 
     stub = SimpleNamespace(from_cuda_array_interface=from_cuda_array_interface)
-    monkeypatch.setattr(gpu_driver, "StridedMemoryView", stub)
+    monkeypatch.setattr(gpu_interop, "StridedMemoryView", stub)
     return seen
 
 
@@ -136,7 +137,7 @@ def test_what_cannot_be_used_is_refused(use, make, message, gpu):
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("protocol", [GpuDlpack, GpuInterface])
 def test_only_a_gpu_can_read_a_gpus_memory(use, protocol, monkeypatch):
-    monkeypatch.setattr("refnet.cuda.runtime.foreign.executor", lambda: "emulator")
+    monkeypatch.setattr("refnet.cuda.interop.foreign.current_executor", EmulatorExecutor)
     with pytest.raises(TypeError, match=r"is in a GPU's memory; .* this is the emulator"):
         use(protocol(np.ones(4)))
 

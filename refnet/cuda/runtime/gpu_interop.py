@@ -1,4 +1,4 @@
-"""What only a real GPU has: launches that return early, streams, and other libraries' memory."""
+"""Sharing a GPU's memory with other libraries, whose kernels run on streams of their own."""
 
 import threading
 import weakref
@@ -10,71 +10,27 @@ import numpy as np
 from cuda.core.utils import StridedMemoryView
 
 from refnet._util.dlpack import offers_gpu_dlpack
-from refnet._util.dtypes import as_bits, is_bfloat16
-from refnet._util.instrumentation import profiles
-from refnet.compiler.architectures import architecture
-from refnet.compiler.numba.gpu import configure, flush_deallocations
-from refnet.cuda.runtime.drivers import (
-    Buffer,
-    Configuration,
-    NumbaDriver,
-    copy_to_host,
-    emulate_on_copies,
-)
+from refnet._util.dtypes import is_bfloat16
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.pool import Handle
 
 # Every kernel here runs on CUDA's legacy default stream, which both protocols call 1.
 LEGACY_STREAM = 1
 
 
-class GpuDriver(NumbaDriver):
+class GpuInterop:
     def __init__(self, cuda: Any) -> None:
-        super().__init__(cuda)
-        self.upload = self.retrying(self._upload)
+        self._cuda = cuda
         self.device_id: int = cuda.get_current_device().id
-        self._capability: tuple[int, int] = cuda.get_current_device().compute_capability
         # Other libraries' arrays that refnet has dropped, each with the event that it must outlive.
         self._releases: deque[tuple[Any, object]] = deque()
         self._release_lock = threading.Lock()
-
-    def launch(self, kernel: Any, configuration: Configuration, args: tuple[Any, ...]) -> None:
-        if profiles.get():
-            return emulate_on_copies(kernel, configuration, args)
-        # This is `Pool.retrying` written out, which saves Python calls on every launch.
-        try:
-            return configure(kernel, configuration)(*args)
-        except Exception as error:  # A kernel's code and its local memory need room too.
-            self._pool.make_room(error)
-        return configure(kernel, configuration)(*args)
-
-    def _upload(self, host: np.ndarray) -> Buffer:
-        if host.dtype.kind != "V":  # which is bfloat16's kind; see `copy_to_host`
-            return self._cuda.to_device(host)
-        return self._cuda.to_device(as_bits(host)).view(host.dtype)
-
-    def download(self, buffer: Buffer) -> np.ndarray:
-        host = copy_to_host(buffer)
-        self._release_finished()
-        return host
-
-    def _flush(self) -> None:
-        self.synchronize()
-        self._release_finished()
-        flush_deallocations(self._cuda.current_context())
-
-    def compute_capability(self) -> tuple[int, int]:
-        """Inside `profile()` the emulator runs the kernels, so they must suit its target too."""
-        return min(self._capability, architecture().cc) if profiles.get() else self._capability
-
-    def device_name(self) -> str:
-        name = self._cuda.get_current_device().name
-        return name.decode() if isinstance(name, bytes) else name
 
     # Other libraries' arrays
 
     def view(self, array: Any) -> StridedMemoryView:
         """Where an array is and how it is laid out. Our stream now waits for its producer's."""
-        self._release_finished()
+        self.release_finished()
         self._cuda.current_context()  # a thread has none until it asks, and cuda.core needs one
         # DLPack comes first because PyTorch's CUDA Array Interface does not name its stream.
         if offers_gpu_dlpack(array):
@@ -105,7 +61,6 @@ class GpuDriver(NumbaDriver):
     def array_at(
         self, address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
     ) -> Any:
-        """A Numba device array in memory that it does not own. `strides` count bytes."""
         layout = {"shape": shape, "strides": strides, "typestr": _typestr(dtype)}
         return self._cuda.from_cuda_array_interface(
             layout | {"data": (address, False), "version": 3}
@@ -116,17 +71,14 @@ class GpuDriver(NumbaDriver):
         event.record()
         self._releases.append((event, owner))
 
-    def _release_finished(self) -> None:
+    def release_finished(self) -> None:
         with self._release_lock:
             while self._releases and self._releases[0][0].query():
                 self._releases.popleft()
 
     # Our arrays, for other libraries
 
-    def export_interface(
-        self, buffer: Buffer, handle: object, shape: tuple[int, ...]
-    ) -> dict[str, Any]:
-        self._pool.detach(handle)
+    def export_interface(self, buffer: Buffer, shape: tuple[int, ...]) -> dict[str, Any]:
         interface = buffer.__cuda_array_interface__ | {"shape": shape, "stream": LEGACY_STREAM}
         return interface | {"data": (0, False)} if 0 in shape else interface
 

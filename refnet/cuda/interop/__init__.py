@@ -1,0 +1,1 @@
+"""Where refnet meets other people's work: other libraries' arrays, and kernels of your own."""

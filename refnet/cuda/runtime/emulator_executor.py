@@ -1,0 +1,68 @@
+"""The emulator as an executor. `executor.py` describes the methods."""
+
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refnet._util.instrumentation import sanitizing
+from refnet.compiler.architectures import architecture
+from refnet.cuda.runtime.executor import Buffer, Configuration, Kernel
+from refnet.emulator import device_array
+from refnet.emulator.frontends.numba_kernels import launch_as_built
+from refnet.emulator.runtime.launch import Options
+
+
+class EmulatorExecutor:
+    """Buffers are NumPy arrays. None is reused, so that the sanitizer sees unwritten bytes."""
+
+    name, is_gpu, compiles, interop = "emulator", False, True, None
+
+    def __init__(self) -> None:
+        self._options = {checked: Options(architecture(), checked) for checked in (False, True)}
+
+    def hardware(self) -> str:
+        return f"{platform.system()} {platform.machine()}"
+
+    def compute_capability(self) -> tuple[int, int]:
+        return self._options[False].arch.cc
+
+    def allocate(self, size: int, dtype: np.dtype) -> tuple[Buffer, object]:
+        return device_array(size, dtype), None
+
+    def detach(self, handle: object) -> None:
+        pass
+
+    def empty_cache(self) -> None:
+        pass
+
+    def upload(self, host: np.ndarray) -> Buffer:
+        return host.copy()
+
+    def download(self, buffer: Buffer) -> np.ndarray:
+        return buffer.copy()
+
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        target[...] = source
+
+    def launch(self, kernel: Kernel, configuration: Configuration, args: tuple[Any, ...]) -> None:
+        launch_as_built(kernel, self._options[sanitizing.get()], configuration, *args)
+
+    def is_emulating(self) -> bool:
+        return True
+
+    def retrying(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    # A launch has finished when it returns. So there is no queue, and the host's clock serves.
+
+    def synchronize(self) -> None:
+        pass
+
+    def record_event(self) -> float:
+        return time.perf_counter()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
