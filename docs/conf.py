@@ -9,7 +9,7 @@ from itertools import groupby
 project = html_title = "refnet"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*.md", "tutorials/*.*", "refnet/datasets/CREDITS.md"]
+include_patterns = ["*.md", "docs/*.md", "tutorials/*.*", "refnet/datasets/CREDITS.md"]
 html_theme = "furo"
 html_show_copyright = False
 

@@ -1,3 +1,5 @@
+"""The examples in the README and the manual run, and print what their pages say that they do."""
+
 import re
 import runpy
 
@@ -8,23 +10,60 @@ from refnet.testing.layer_table import with_current_table
 from tests.helpers import ROOT, python
 from tests.peers.conftest import peer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
 EXAMPLES = {
     f"{page.name}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
 }
 
+# For each example that prints: patterns for what its comments and the text around it claim.
+CLAIMS = {
+    "README.md-0": [r"def layer_norm_backward\(.* │ def layer_norm_backward\("],
+    "README.md-1": [r"^LayerNorm in float32, cpu and cuda .* against float64: ok$"],
+    "README.md-3": [r"^softmax in .*: FAILED$", r"\[\[89\.0, 0\.0\]\]", "does exp overflow"],
+    "README.md-4": [r"^the Op in .*: FAILED$", r"^tails +\d+ +FAILED", r"^one-hot +\d+ +ok"],
+    "checks.md-0": [r"^GatedResidualNetwork in .*: ok$", r"^d input 0 on cuda +ok"],
+    "oracle.md-0": [r"^layer_norm in .*: FAILED$", r"^random +\d+ +ok", r"^large-mean.* FAILED"],
+    "sanitizer.md-1": [r"^softmax\.py:\d+ +32,768 +0 +16\.0 ", r"^Built for sm_90\n.*registers"],
+    "tensor-cores.md-0": [r"^99\.\d% on tensor cores; 0 bank conflicts$"],
+}
+
+
+def unmet(claims, printed):
+    """An example without claims must print nothing, so that no verdict goes unread."""
+    if not claims:
+        return ["a claim about what is printed"] if printed else []
+    return [claim for claim in claims if not re.search(claim, printed, re.MULTILINE)]
+
 
 @pytest.mark.thorough(name=[name for name in EXAMPLES if name.startswith("README")])
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example_runs(name, tmp_path, monkeypatch):
+def test_example_does_what_it_claims(name, tmp_path, monkeypatch, capsys):
     if "import triton" in EXAMPLES[name]:
         peer("triton")
     monkeypatch.setattr("refnet.core.registry.LAYERS", dict(refnet.LAYERS))
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name], "utf-8")
     runpy.run_path(str(script))
+    printed = capsys.readouterr().out
+    assert unmet(CLAIMS.get(name), printed) == [], printed
+
+
+def test_every_claim_belongs_to_an_example():
+    assert CLAIMS.keys() == {name for name, code in EXAMPLES.items() if "print(" in code}
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("README.md-1", "LayerNorm in float32, cpu and cuda (emulator) against float64: FAILED"),
+        ("README.md-3", "softmax in float32, computing in float32, forward only: ok"),
+        ("README.md-2", "softmax in float32, computing in float32, forward only: FAILED"),
+    ],
+)
+def test_another_verdict_is_noticed(name, printed):
+    assert unmet(CLAIMS.get(name), printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,15 +1,17 @@
 """A program that was written against a release keeps working.
 
-released_surface.json holds what has been released: each name in an `__all__`, the public methods
-and attributes of the classes among them, and the command line. An entry is never changed or
-removed. `python -m tests.test_public_surface` adds whatever is new, at a release.
+released_surface.json holds what docs/reference.md showed at the last release: the names in its
+modules, and the methods and attributes of their classes. It also holds the command line. An entry
+is changed only with an upgrade step in CHANGELOG.md. At a release, add whatever is new with
+`python -m tests.test_public_surface`.
 """
 
 import dataclasses
 import importlib
 import inspect
 import json
-import pkgutil
+import re
+import runpy
 from functools import reduce
 from pathlib import Path
 
@@ -18,9 +20,11 @@ import typer
 
 import refnet
 from refnet.cli import app
+from tests.helpers import ROOT
 
 PINNED = Path(__file__).with_name("released_surface.json")
 RELEASED = json.loads(PINNED.read_text("utf-8"))
+DOCUMENTED = re.findall(r"automodule:: (\S+)", (ROOT / "docs" / "reference.md").read_text("utf-8"))
 
 
 def parameters_of(value):
@@ -123,25 +127,33 @@ def test_a_breaking_change_is_noticed(changed, breaks):
     assert bool(what_breaks(parameters_of(released), parameters_of(changed))) == breaks
 
 
+def test_the_pinned_modules_are_those_of_the_reference():
+    assert set(RELEASED["modules"]) <= set(DOCUMENTED)
+
+
+def members_of(cls):
+    """Those that the reference shows. What a layer inherits unchanged is shown under Layer."""
+    options = runpy.run_path(str(ROOT / "docs" / "conf.py"))["autodoc_default_options"]
+    hidden = options["exclude-members"].split(", ")
+    bases = [base for base in (refnet.Layer, tuple) if base is not cls]
+    return [
+        name
+        for name in dir(cls)
+        if not name.startswith("_") and name not in hidden
+        if not any(getattr(cls, name) is getattr(base, name, object()) for base in bases)
+    ]
+
+
 def current_surface():
-    found = pkgutil.walk_packages(refnet.__path__, "refnet.")
-    names = ["refnet", *(module.name for module in found if not module.name.endswith("__main__"))]
-    modules = {}
-    for module in map(importlib.import_module, names):
-        for name in getattr(module, "__all__", ()):
-            value = getattr(module, name)
-            entries = modules.setdefault(module.__name__, {})
+    modules = {name: {} for name in DOCUMENTED}
+    for module, entries in modules.items():
+        for name in importlib.import_module(module).__all__:
+            value = look_up(f"{module}:{name}")
             entries[name] = parameters_of(value)
             if inspect.isclass(value) and entries[name] is not None:
-                members = [member for member in dir(value) if not member.startswith("_")]
-                # What a layer inherits unchanged is pinned once, under Layer.
-                members = [
-                    member
-                    for member in members
-                    if value is refnet.Layer
-                    or getattr(value, member) is not getattr(refnet.Layer, member, None)
-                ]
-                entries |= {f"{name}.{m}": parameters_of(getattr(value, m)) for m in members}
+                entries |= {
+                    f"{name}.{m}": parameters_of(getattr(value, m)) for m in members_of(value)
+                }
     commands = typer.main.get_command(app).commands
     return {
         "modules": modules,

@@ -16,8 +16,6 @@ from refnet.cli.terminal import with_exit_status_2
 from refnet.cli.train import train
 from refnet.cli.verify import verify
 
-__all__ = ["app"]
-
 app = typer.Typer(
     help="Neural-network layers in readable NumPy and in tuned CUDA kernels.",
     no_args_is_help=True,

@@ -28,9 +28,9 @@ class DeviceArray:
     __slots__ = ("__weakref__", "_buffer", "_handle", "dtype", "ndim", "shape", "size")
     __array_ufunc__ = None  # without this, `numpy_array + device_array` would copy silently
 
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], handle: object = None) -> None:
-        """The executor does not give the buffer out again while `handle` lives."""
-        self._buffer, self._handle = buffer, handle
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], loan: object = None) -> None:
+        """`loan` is the executor's handle to the buffer, which is not reused while that lives."""
+        self._buffer, self._handle = buffer, loan
         self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
         self.dtype: np.dtype = buffer.dtype
 
