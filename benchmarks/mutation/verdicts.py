@@ -24,7 +24,7 @@ def judge(operation, kernels, mutants, cases):
     """Run the originals on every case, and each mutant until it fails one, smallest first."""
     verdicts = Verdicts()
     # A case has one reference with the gradients and one without, and all the mutants share them.
-    with patch.object(oracle, "expected_of", lru_cache(maxsize=2)(oracle.expected_of)):
+    with patch.object(oracle, "expected_of_case", lru_cache(maxsize=2)(oracle.expected_of_case)):
         for case in sorted(cases, key=_elements):
             saved = operation.saved(case.arguments) if operation.backward in kernels else None
             for kernel in kernels:

@@ -12,10 +12,10 @@ from refnet.core.checks import Shape
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS, create
 from refnet.cuda import to_device
-from refnet.testing.cases import with_placeholders
-from refnet.testing.cases.limits import check_elements, check_options_fit
+from refnet.testing.cases.limits import check_elements
 from refnet.testing.numerics.passes import map_outputs
 from refnet.testing.operators import all_specs, spec_of_class
+from refnet.testing.options import check_options_fit, with_placeholders
 from refnet.testing.spec import Benchmark, Fused, Input, Labels, Options, Spec
 
 MAX_ELEMENTS = 2**28  # in one array: 1 GB, of which checking the result needs several copies

@@ -22,10 +22,10 @@ from refnet.testing.numerics.passes import (
     random_gradient,
 )
 from refnet.testing.numerics.precision import is_float, stated_precision
-from refnet.testing.numerics.reference import reference
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction
 from refnet.testing.operators import spec_of
 from refnet.testing.verdicts.comparison import Comparison, compare, failure
+from refnet.testing.verdicts.expected import expected_of_layer
 from refnet.testing.verdicts.report import Report
 
 
@@ -124,7 +124,7 @@ def _rounding_of(
 ) -> np.ndarray:
     precision = stated_precision(np.float64, summation="blocked")
     try:
-        outputs = reference(layer, inputs, None, precision, accurate_logs=True, **options)
+        outputs = expected_of_layer(layer, inputs, None, precision, accurate_logs=True, **options)
     except UnknownFunction:
         return 8 * np.spacing(np.abs(y))  # the error of a few operations in which nothing cancels
     return _flat(tuple(output.allowed for output in outputs.values()))

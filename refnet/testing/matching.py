@@ -10,7 +10,7 @@ import numpy as np
 
 from refnet._util.dtypes import FLOAT_TYPES
 from refnet.core.layer import Layer
-from refnet.testing.conventions import CandidateRun, Judgement, differences, judge_with_conventions
+from refnet.testing.conventions import CandidateRun
 from refnet.testing.numerics.passes import (
     Results,
     check_is_layer,
@@ -20,7 +20,7 @@ from refnet.testing.numerics.passes import (
     rows_of,
 )
 from refnet.testing.numerics.precision import Precision, float_type, is_float, stated_precision
-from refnet.testing.numerics.reference import Reference, reference, reference_within
+from refnet.testing.numerics.reference import Reference
 from refnet.testing.numerics.tensors import to_host
 from refnet.testing.operators import is_op, spec_of
 from refnet.testing.verdicts.comparison import (
@@ -28,6 +28,8 @@ from refnet.testing.verdicts.comparison import (
     with_useless_tolerances_marked,
     worst_of_blocks,
 )
+from refnet.testing.verdicts.expected import expected_of_layer
+from refnet.testing.verdicts.judgement import Judgement, differences, judge_with_conventions
 from refnet.testing.verdicts.outcomes import judge_results
 from refnet.testing.verdicts.outputs import (
     as_variant,
@@ -71,15 +73,13 @@ def assert_matches(
     title = f"{layer if is_op(layer) else type(layer).__name__} in {precision.storage}"
     layer = as_variant(layer.on("cpu") if layer.device != "cpu" else layer, names)
 
-    def expect(part: tuple[Any, ...]) -> Reference:
-        if rtol is None and atol is None:
-            return reference(layer, part, None, precision, outputs=names)
-        return reference_within(rtol, atol, layer, part, None, names)
-
     blocks, conventions = [], set[str]()
     for start, part, found in _blocks(layer, inputs, results):
-        run = CandidateRun(lambda: layer, part, None, precision, found, names)
-        judgement = _judge(run, expect(part))
+        run = CandidateRun(lambda: layer, part, None, precision, found, names, expected_of_layer)
+        expected = expected_of_layer(
+            layer, part, None, precision, outputs=names, rtol=rtol, atol=atol
+        )
+        judgement = _judge(run, expected)
         comparisons = judgement.strict if strict else judgement.lenient
         blocks.append([(start, comparison) for comparison in comparisons])
         conventions.update(judgement.conventions)

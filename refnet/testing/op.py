@@ -7,6 +7,7 @@ tolerances, and record each step, which gives the gradients by reverse-mode diff
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -25,8 +26,6 @@ from refnet.testing.numerics.tracking.array import Tracked
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction, plain
 from refnet.testing.sizes import Rule, Rules
 from refnet.testing.spec import Spec
-
-__all__ = ["Op"]
 
 
 class Op(Layer):
@@ -58,8 +57,8 @@ class Op(Layer):
         self._spec = Spec(
             name=name if name.isidentifier() else "the Op",
             targets=[i for i, argument in enumerate(self._arguments) if not argument.has_gradient],
-            cases=op_cases,
-            sizes=(spec := size_spec(self)),
+            cases=partial(op_cases, self._arguments),
+            sizes=(spec := size_spec(self._arguments, self._cost, self.sizes)),
             any_wider_result=True,
             conventions=[TAILS],
         )

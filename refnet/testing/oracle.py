@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from refnet._util.progress import with_progress_bar
-from refnet.testing.cases import Case, list_cases
+from refnet.testing.cases.case import Case
+from refnet.testing.listing import list_cases
 from refnet.testing.numerics.passes import BACKWARD
 from refnet.testing.numerics.precision import stated_precision
-from refnet.testing.numerics.reference import reference_within
 from refnet.testing.operators import spec_named
 from refnet.testing.sizes import Rule
 from refnet.testing.verdicts.candidates import Candidate, Function
 from refnet.testing.verdicts.comparison import failure
+from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.oracle_report import OracleReport
 from refnet.testing.verdicts.outcomes import (
     Outcome,
-    expected_of,
     judge_case,
     with_consistent_conventions,
     with_useless_tolerances,
@@ -90,13 +90,7 @@ def check_implementation(
         precision = stated_precision(case.dtype, compute, summation)
         found = candidate.run(case)
         went_backward.append(found.went_backward)
-        if (rtol is None and atol is None) or spec_named(layer).draws_mask:
-            expected = expected_of(case, precision, found.went_backward)
-        else:
-            dy = case.dy if found.went_backward else None
-            expected = reference_within(
-                rtol, atol, case.build(), case.inputs, dy, case.outputs, **case.mode
-            )
+        expected = expected_of_case(case, precision, found.went_backward, rtol=rtol, atol=atol)
         absent = [failure(name, "is missing") for name in expected if name not in found.results]
         faults = found.faults or absent
         outcomes.append(judge_case(case, precision, expected, found.results, faults))

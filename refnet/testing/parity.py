@@ -17,13 +17,13 @@ from refnet.testing.numerics.passes import (
     random_gradient,
 )
 from refnet.testing.numerics.precision import stated_precision
-from refnet.testing.numerics.reference import reference, reference_within
 from refnet.testing.verdicts.comparison import (
     Comparison,
     failure,
     judge,
     with_useless_tolerances_marked,
 )
+from refnet.testing.verdicts.expected import expected_of_layer
 from refnet.testing.verdicts.report import Report
 
 
@@ -47,14 +47,17 @@ def check_parity(
 
     dy = random_gradient(layer.on("cpu")(*inputs, **options))  # on a copy, as it may change buffers
     dtype = next(iter(named_outputs(dy).values())).dtype
-    buffers = list(layer.buffers)
-    if rtol is None and atol is None:
-        precision = stated_precision(dtype, summation="blocked")
-        expected = reference(
-            cpu, inputs, dy, precision, outputs=buffers, accurate_logs=True, **options
-        )
-    else:
-        expected = reference_within(rtol, atol, cpu, inputs, dy, buffers, **options)
+    expected = expected_of_layer(
+        cpu,
+        inputs,
+        dy,
+        stated_precision(dtype, summation="blocked"),
+        outputs=list(layer.buffers),
+        rtol=rtol,
+        atol=atol,
+        accurate_logs=True,
+        **options,
+    )
 
     results = {"cpu": both_passes(cpu, inputs, dy, **options)}
     with sanitize():

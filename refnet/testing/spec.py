@@ -5,11 +5,9 @@ oracle, the benchmark, the profiler, the tests against other libraries and the t
 read it, and none of them names a layer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,12 +15,10 @@ from numpy.typing import DTypeLike
 from refnet.core.checks import Shape
 from refnet.core.layer import Layer
 from refnet.core.registry import create
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.conventions import Convention
+from refnet.testing.known_bugs import KnownBug
 from refnet.testing.sizes import COMPOSITE_ROWS_AND_WIDTH, SizeSpec
-
-if TYPE_CHECKING:  # these modules look specs up, so importing them here would be circular
-    from refnet.testing.cases.request import CaseInputs, CaseRequest
-    from refnet.testing.conventions import Convention
-    from refnet.testing.verdicts.known_bugs import Slip
 
 Options = Mapping[str, Any]  # the keywords of a layer's constructor
 
@@ -175,8 +171,8 @@ class Spec:
     conventions: Sequence[Convention] = ()
     # Whether the layer only multiplies and adds, so that small integers give an exact result.
     exact_on_integers: Callable[[Any], bool] = lambda layer: False
-    # Known mistakes, each with a test of whether it explains a candidate's results.
-    slips: Sequence[Slip] = ()
+    # Bugs that people often write, each with a test of whether it explains a candidate's results.
+    known_bugs: Sequence[KnownBug] = ()
 
     # An optimiser's step or gradient clipping, which only the oracle knows
 
@@ -205,3 +201,7 @@ class Spec:
     # The benchmark and the profiler. None means that one shape does not describe the inputs.
 
     benchmark: Benchmark | None = field(default_factory=Benchmark)
+
+    def class_for(self, outputs: Sequence[str]) -> type[Layer] | None:
+        """The class that returns these outputs, or None if the one in the registry does."""
+        return next((cls for name, cls in self.variants.items() if name in outputs), self.formula)

@@ -92,7 +92,7 @@ def test_a_failure_inside_refnet_exits_with_2(line, error, message, monkeypatch)
 
 
 def test_refnets_lack_of_memory_for_a_huge_case_is_no_verdict(monkeypatch):
-    monkeypatch.setattr("refnet.testing.cases.HUGE", 2**58)  # more than any machine can address
+    monkeypatch.setattr("refnet.testing.listing.HUGE", 2**58)  # more than any machine can address
     cases = [case for case in list_cases("tanh", huge=True, skip="random") if case.kind == "huge"]
     monkeypatch.setattr(sys.modules["refnet.cli.check"], "list_cases", lambda *_, **__: cases)
     done = command("check", "tanh", "numpy:tanh", "--huge")

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import helper
 
 import refnet
-from refnet.testing.cases import with_placeholders
 from refnet.testing.operators import all_specs
+from refnet.testing.options import with_placeholders
 
 ROWS = {"axis": -1}
 

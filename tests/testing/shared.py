@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 
 from refnet.testing import check_implementation, list_cases, oracle
-from refnet.testing.verdicts.outcomes import expected_of
+from refnet.testing.verdicts.expected import expected_of_case
 
-remembered_reference = cache(expected_of)
+remembered_reference = cache(expected_of_case)
 
 
 @cache
@@ -18,7 +18,7 @@ def cases_of(layer, dtype="float32", options=(), seed=0, max_width=None):
 
 def check(layer, functions, dtype="float32", options=(), where=lambda case: True):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(oracle, "expected_of", remembered_reference)
+        patch.setattr(oracle, "expected_of_case", remembered_reference)
         cases = list(filter(where, cases_of(layer, dtype, options)))
         return check_implementation(layer, *functions, cases=cases)
 

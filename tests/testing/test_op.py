@@ -1,4 +1,4 @@
-"""`Op` as a user meets it: right and wrong kernels, slips in the call, and the command line."""
+"""`Op` as a user meets it: right and wrong kernels, user errors, and the command line."""
 
 import json
 import math
@@ -320,12 +320,12 @@ def writes_into_a_view(x):
         (writes_into_a_view, "rows n", "write into a view"),
     ],
 )
-def test_the_callers_slip_is_an_error_and_no_verdict(reference, shapes, message):
+def test_a_user_error_raises_and_gets_no_verdict(reference, shapes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(Op(reference, shapes), lambda *x: x[0], lambda dy, *x: x)
 
 
-def test_other_slips():
+def test_other_user_errors():
     with pytest.raises(ValueError, match=r"shapes \(2,\), \(3,\); expected 'n, n'"):
         assert_matches(Op(np.add, "n, n"), (f32([1, 2]), f32([1, 2, 3])), f32([1, 2]))
     with pytest.raises(ValueError, match="backward gave gradients of the shapes"):

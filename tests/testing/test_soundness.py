@@ -12,7 +12,8 @@ from refnet.testing import Op, assert_matches, check_implementation, list_cases
 from refnet.testing.numerics.precision import rounded, stated_precision
 from refnet.testing.operators import all_specs
 from refnet.testing.verdicts.comparison import TOO_WIDE
-from refnet.testing.verdicts.outcomes import expected_of, judge_case, with_useless_tolerances
+from refnet.testing.verdicts.expected import expected_of_case
+from refnet.testing.verdicts.outcomes import judge_case, with_useless_tolerances
 from tests.helpers import f32
 from tests.testing import correct
 from tests.testing.attention import flash, truncated
@@ -255,7 +256,7 @@ def test_every_case_is_conclusive_by_itself(layer, dtype):
     """Users make one test of each case, and a correct result must pass every one."""
     precision = stated_precision(dtype)
     for case in list_cases(layer, dtype, skip=["sizes", "many-rows"]):
-        expected = expected_of(case, precision)
+        expected = expected_of_case(case, precision)
         got = {name: rounded(wanted.value, case.dtype) for name, wanted in expected.items()}
         (outcome,) = with_useless_tolerances([judge_case(case, precision, expected, got, [])])
         assert outcome.verdict == "ok", (case, outcome.worst)

@@ -1,13 +1,14 @@
 """One named input, with all that a candidate is called with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from refnet.core.layer import Layer
+from refnet.core.registry import LAYERS
 from refnet.testing.numerics.precision import is_float
-from refnet.testing.operators import class_named, is_op, spec_named
-from refnet.testing.verdicts.outputs import as_variant
 
 STRIDED_LAYOUTS = ("transposed", "padded", "stepped")
 
@@ -34,6 +35,10 @@ class Case:
     sizes: dict[str, int] = field(default_factory=dict)  # by name, such as "rows" and "width"
     outputs: tuple[str, ...] = ()  # what the forward pass returns, if not the layer's output alone
     listed_with: dict[str, Any] = field(default_factory=dict)  # its other keywords, if known
+    # These come from the layer's spec, which describes them.
+    layer_class: type[Layer] | None = None  # if it is not the class in the registry
+    counters: Sequence[int] = ()
+    in_training: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -41,8 +46,9 @@ class Case:
     @property
     def arguments(self) -> tuple[Any, ...]:
         """Fresh copies of the inputs, in the case's memory layout, and then of the parameters."""
-        counters = spec_named(self.layer).counters
-        inputs = (int(x) if i in counters else self.laid_out(x) for i, x in enumerate(self.inputs))
+        inputs = (
+            int(x) if i in self.counters else self.laid_out(x) for i, x in enumerate(self.inputs)
+        )
         return (*inputs, *(param.copy() for param in self.params.values()))
 
     @property
@@ -53,11 +59,11 @@ class Case:
     @property
     def mode(self) -> dict[str, Any]:
         """The keywords with which the reference is called."""
-        return {"train": True} if spec_named(self.layer).in_training else {}
+        return {"train": True} if self.in_training else {}
 
     def build(self) -> Any:
         """The layer, in float64, with the case's parameters."""
-        layer = build_layer(self.layer, self.options, self.outputs).astype(np.float64)
+        layer = build_layer(self.layer, self.options, self.layer_class).astype(np.float64)
         layer.load_params({name: param.astype(np.float64) for name, param in self.params.items()})
         return layer
 
@@ -79,5 +85,6 @@ class Case:
         return view
 
 
-def build_layer(layer: Any, options: dict[str, Any], outputs: tuple[str, ...]) -> Any:
-    return layer if is_op(layer) else as_variant(class_named(layer)(**options), outputs)
+def build_layer(layer: Any, options: dict[str, Any], layer_class: type[Layer] | None) -> Any:
+    """An Op as it is, or a new layer of this name."""
+    return layer if isinstance(layer, Layer) else (layer_class or LAYERS[layer])(**options)

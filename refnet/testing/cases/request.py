@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from refnet.core.layer import Layer
 from refnet.testing.cases.limits import check_elements
 from refnet.testing.cases.rows import MOST_ROWS, PATTERNS, ordinary
 from refnet.testing.cases.sweep import sweep
-from refnet.testing.operators import class_named
 from refnet.testing.sizes import COMPOSITE_ROWS_AND_WIDTH, Rule, Rules, Sizes, SizeSpec
-from refnet.testing.spec import Options
 
 LAST_KINDS = ("strided", "rank", "many-rows", "huge")  # every layer gets these, after its own
 MAX_WIDTH_OF_MANY_ROWS = 16  # when the options fix a larger width, that kind is left out
@@ -41,7 +40,8 @@ class CaseRequest:
     """The arguments of `list_cases`."""
 
     layer: Any  # a name in the registry, or an Op
-    options: Options
+    layer_class: type[Layer]
+    options: Mapping[str, Any]  # for the constructor
     dtype: np.dtype
     seed: int
     skipped: Set[str] = frozenset()
@@ -51,7 +51,7 @@ class CaseRequest:
 
     def option(self, name: str) -> Any:
         """The user's choice, or the layer's default; None for a size that the cases may pick."""
-        parameter = inspect.signature(class_named(self.layer)).parameters[name]
+        parameter = inspect.signature(self.layer_class).parameters[name]
         default = None if parameter.default is parameter.empty else parameter.default
         return self.options.get(name, default)
 

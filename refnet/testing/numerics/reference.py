@@ -1,6 +1,6 @@
 """What a layer should give, element by element, and how far from that a correct result may be."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from refnet.testing.numerics.tracking.array import Tracked, stored
 from refnet.testing.numerics.tracking.backend import PerturbingBackend, TrackingBackend
 from refnet.testing.numerics.tracking.duck_array import plain
 from refnet.testing.numerics.tracking.rules import MARGIN, Tracker
-from refnet.testing.operators import is_op, spec_of
 
 # A forward pass is deep if it stores more results than this, which is twice as many as a GRN does.
 # With its backward pass it stores about three times as many.
@@ -55,6 +54,7 @@ class Expected(NamedTuple):
 
 
 Reference = dict[str, Expected]
+Statistics = Mapping[str, Callable[..., Any]]  # by name: function(layer, cache, *inputs)
 
 
 def reference(
@@ -64,26 +64,28 @@ def reference(
     precision: Precision,
     *,
     outputs: Sequence[str] = (),
+    statistics: Statistics | None = None,
+    is_op: bool = False,
+    exact_on_integers: bool = False,
     absolute_tails: bool = False,
     accurate_logs: bool = False,
     **options: Any,
 ) -> Reference:
     """The outputs and, unless `dy` is None, the gradients, each with its tolerance.
 
-    Those of the spec's statistics that are named in `outputs` follow the layer's own outputs. So
+    Those of the `statistics` that are named in `outputs` follow the layer's own outputs. So
     do the buffers named there, as the call leaves them. The layer itself is not changed.
 
     The tolerances come from running error analysis (Higham, Accuracy and Stability of Numerical
     Algorithms, chapter 3), which carries a bound on the rounding error beside every value.
     """
-    exact_on_integers = spec_of(layer).exact_on_integers(layer)
     tracker = Tracker(precision, exact_on_integers, absolute_tails, accurate_logs)
 
     def run(backend: TrackingBackend) -> Reference:
         def expect(result: Any) -> Expected:
             return _expected(backend.asarray(result, float))
 
-        return _run(layer, backend, inputs, dy, outputs, expect, options)
+        return _run(layer, backend, inputs, dy, expect, outputs, statistics or {}, is_op, options)
 
     backend = TrackingBackend(tracker)
     expected = run(backend)
@@ -154,7 +156,10 @@ def reference_within(
     layer: Layer,
     inputs: tuple[Any, ...],
     dy: Any,
-    outputs: Sequence[str] = (),
+    *,
+    outputs: Sequence[str],
+    statistics: Statistics,
+    is_op: bool,
     **options: Any,
 ) -> Reference:
     """The same with a stated tolerance, for a layer whose errors cannot be tracked."""
@@ -166,7 +171,7 @@ def reference_within(
         value = np.array(result, np.float64)
         return Expected(value, (atol or 0) + (rtol or 0) * np.abs(value), is_stated=True)
 
-    return _run(layer, CPU, inputs, dy, outputs, expect, options)
+    return _run(layer, CPU, inputs, dy, expect, outputs, statistics, is_op, options)
 
 
 def _run(
@@ -174,15 +179,17 @@ def _run(
     backend: CpuBackend,
     inputs: tuple[Any, ...],
     dy: Any,
-    outputs: Sequence[str],
     expect: Callable[[Any], Expected],
+    outputs: Sequence[str],
+    statistics: Statistics,
+    is_op: bool,
     options: dict[str, Any],
 ) -> Reference:
     def widened(x: Any) -> Any:
         return backend.asarray(np.asarray(x), np.float64) if is_float(x) else x
 
     def judged(result: Any) -> Expected:
-        if not is_op(layer) or is_float(plain(result)):
+        if not is_op or is_float(plain(result)):
             return expect(result)
         # Integers must be exact, unless they come from floats that may round either way.
         error = result.error if isinstance(result, Tracked) else np.zeros(np.shape(result))
@@ -192,14 +199,14 @@ def _run(
         twin, wide = layer._converted(backend, np.dtype(np.float64)), list(map(widened, inputs))
         y, cache = twin.forward(*wide, **options)
         results = {name: judged(part) for name, part in named_outputs(y).items()}
-        for name, statistic in spec_of(layer).statistics.items():
+        for name, statistic in statistics.items():
             if name in outputs:
                 results[name] = expect(statistic(twin, cache, *wide))
         results |= {name: expect(b) for name, b in twin.buffers.items() if name in outputs}
         if dy is not None:
             gradients = gradients_of(twin, inputs, map_outputs(widened, dy), cache)
             results |= {name: expect(gradient) for name, gradient in gradients.items()}
-    return _without_the_undefined(results, inputs) if is_op(layer) else results
+    return _without_the_undefined(results, inputs) if is_op else results
 
 
 def _without_the_undefined(results: Reference, inputs: tuple[Any, ...]) -> Reference:

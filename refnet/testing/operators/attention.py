@@ -18,12 +18,12 @@ from refnet.testing.conventions import (
     both,
     changed,
 )
+from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import is_float, rounded
 from refnet.testing.numerics.reference import Expected, Reference
 from refnet.testing.operators.shared.statistics import log_sum_exp
 from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Fused, Spec, UnsupportedNode
-from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives, other_options
 
 OTHER_ATTENTION = "attention with a cache, a cap, lengths or a two-sided window"
 
@@ -176,7 +176,7 @@ def without_the_mask(layer: Attention, q: Any, k: Any, v: Any, mask: Any = None)
     return layer(q, k, v)
 
 
-def window_off_by(step: int) -> Slip:
+def window_off_by(step: int) -> KnownBug:
     def explains(failed: WrongResult) -> bool:
         if not (window := failed.layer.window):
             return False
@@ -185,10 +185,12 @@ def window_off_by(step: int) -> Slip:
 
     size = "long" if step > 0 else "short"
     advice = "it should hold `window` keys, the query's own among them"
-    return Slip(f"The result is that of a window that is one key too {size}: {advice}.", explains)
+    return KnownBug(
+        f"The result is that of a window that is one key too {size}: {advice}.", explains
+    )
 
 
-SLIPS = [
+KNOWN_BUGS = [
     *other_options("causal", True, False),
     *other_options("query_offset", "end", 0, 1, -1),
     *other_options("scale", 1.0),
@@ -289,7 +291,7 @@ SPEC = Spec(
             "no visible key", "a query that sees no key gives NaN, and not 0", no_visible_key
         ),
     ],
-    slips=SLIPS,
+    known_bugs=KNOWN_BUGS,
     torch=in_torch,
     from_onnx={"Attention": from_onnx},
     benchmark=Benchmark(

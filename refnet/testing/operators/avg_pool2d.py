@@ -5,9 +5,9 @@ import numpy as np
 
 from refnet.layers.avg_pool2d import AvgPool2d
 from refnet.testing.cases.images import POOLING_SIZES, pooling_cases
+from refnet.testing.known_bugs import gives, other_options
 from refnet.testing.operators.shared import pooling
 from refnet.testing.spec import Docs, Spec
-from refnet.testing.verdicts.known_bugs import gives, other_options
 
 
 def divided_by_the_whole_window(layer: AvgPool2d, x: np.ndarray) -> np.ndarray:
@@ -29,7 +29,7 @@ SPEC = Spec(
     examples=partial(pooling.pooling_examples, count_include_pad=False),
     cases=lambda request: pooling_cases(request, "one-hot", "constant", "large-sum"),
     sizes=POOLING_SIZES,
-    slips=[
+    known_bugs=[
         *other_options("count_include_pad", False, True),
         gives(
             "dividing by the whole window, even where ceil_mode takes it beyond the padding.",

@@ -7,13 +7,13 @@ import numpy as np
 from refnet.layers.batch_norm2d import BatchNorm2d
 from refnet.testing.cases.images import BATCH_NORM_SIZES, as_images, batch_norm_cases
 from refnet.testing.conventions import DX
+from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
-from refnet.testing.spec import Benchmark, Docs, Example, Spec
-from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives, other_options
-from refnet.testing.verdicts.known_bugs.norms import (
+from refnet.testing.operators.shared.norms import (
     ONE_PASS_HINT,
     rounding_the_mean_square_explains,
 )
+from refnet.testing.spec import Benchmark, Docs, Example, Spec
 
 CHANNEL = (0, 2, 3)  # the axes of a channel's statistics
 
@@ -47,7 +47,7 @@ def cancels_in_one_pass(failed: WrongResult) -> bool:
     return failed.name == OUTPUT and rounding_the_mean_square_explains(failed, as_rows)
 
 
-SLIPS = [
+KNOWN_BUGS = [
     *other_options("eps", 1e-5, 1e-3, 1e-6, 1e-8, 0),
     gives(
         "eps outside the root: it belongs inside.",
@@ -80,7 +80,7 @@ SLIPS = [
         lambda layer, x, *params: (1 - layer.momentum) * x.mean(CHANNEL),
         tensor="running_mean",
     ),
-    Slip(ONE_PASS_HINT, cancels_in_one_pass),
+    KnownBug(ONE_PASS_HINT, cancels_in_one_pass),
 ]
 
 
@@ -118,7 +118,7 @@ SPEC = Spec(
         "running_mean": lambda layer, cache, x: layer.buffers["running_mean"],
         "running_var": lambda layer, cache, x: layer.buffers["running_var"],
     },
-    slips=SLIPS,
+    known_bugs=KNOWN_BUGS,
     torch=in_torch,
     from_onnx={"BatchNormalization": from_onnx},
     benchmark=Benchmark(

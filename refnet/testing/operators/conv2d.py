@@ -9,8 +9,8 @@ from refnet.core.checks import Shape
 from refnet.cpu.conv2d import conv2d_backward, conv2d_forward
 from refnet.layers.conv2d import Conv2d
 from refnet.testing.cases.convolution import SIZES, convolution_cases
+from refnet.testing.known_bugs import gives
 from refnet.testing.spec import Benchmark, Docs, Example, OnnxNode, Options, Spec, UnsupportedNode
-from refnet.testing.verdicts.known_bugs import gives
 
 IMAGE_SIDE = 32  # the most in the benchmark
 
@@ -75,7 +75,7 @@ def dweight_of(images: slice, layer: Conv2d, dy: Any, x: Any, weight: Any, bias:
     return conv2d_backward(dy[images], x[images], weight, False, *layer._options())[1]
 
 
-SLIPS = [
+KNOWN_BUGS = [
     gives("a flipped kernel: the layer is a cross-correlation.", with_a_flipped_kernel),
     gives("a weight that is read as (out, height, width, in).", with_channels_last),
     gives("groups that take turns: a group's channels are neighbours.", with_alternating_groups),
@@ -160,7 +160,7 @@ SPEC = Spec(
     sizes=SIZES,
     placeholder_options=channels_for,
     exact_on_integers=lambda layer: True,
-    slips=SLIPS,
+    known_bugs=KNOWN_BUGS,
     torch=in_torch,
     to_onnx=to_onnx,
     from_onnx={"Conv": from_onnx},

@@ -20,13 +20,13 @@ from refnet.testing.conventions import (
     accepting,
     both,
 )
+from refnet.testing.known_bugs import gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import is_float
+from refnet.testing.operators.shared.logits import logit_bugs
 from refnet.testing.operators.shared.statistics import lse_of_the_logits
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Benchmark, Docs, Example, Labels, OnnxNode, Spec
-from refnet.testing.verdicts.known_bugs import gives, other_options
-from refnet.testing.verdicts.known_bugs.logits import logit_slips
 
 
 def examples(rows: int, cols: int) -> Iterator[Example]:
@@ -194,9 +194,9 @@ SPEC = Spec(
     sizes=ROWS_AND_WIDTH,
     statistics={"lse": lse_of_the_logits},
     variants={"losses": LossForEachToken},
-    slips=[
+    known_bugs=[
         *other_options("normalization", "full", "none"),
-        *logit_slips(mean_loss),
+        *logit_bugs(mean_loss),
         gives(
             "p - t, which is the gradient only if the target sums to 1: it is p * sum(t) - t.",
             p_minus_t,

@@ -9,9 +9,9 @@ from refnet.layers.embedding import Embedding
 from refnet.testing.cases.limits import MAX_ELEMENTS
 from refnet.testing.cases.request import MAX_WIDTH_OF_MANY_ROWS, CaseInputs, CaseRequest
 from refnet.testing.cases.rows import MANY_ROWS, SOME_WIDTHS
+from refnet.testing.known_bugs import gives, other_options
 from refnet.testing.sizes import Rule, Size, SizeSpec
 from refnet.testing.spec import Benchmark, Docs, Example, Labels, Options, Spec, UnsupportedNode
-from refnet.testing.verdicts.known_bugs import gives, other_options
 
 
 def fewest_entries(options: Options) -> int:
@@ -98,7 +98,7 @@ SPEC = Spec(
     sizes=SIZES,
     targets=[0],
     placeholder_options=lambda options: {"num_embeddings": fewest_entries(options)},
-    slips=[
+    known_bugs=[
         gives(
             "one gradient replacing another where an index is repeated: they should add up.",
             last_write_wins,

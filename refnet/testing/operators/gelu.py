@@ -1,9 +1,9 @@
 from refnet.layers.gelu import GELU
 from refnet.testing.cases.families import activation_cases
 from refnet.testing.conventions import NAN_SKIPPED, TAILS
+from refnet.testing.known_bugs import other_options
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Docs, Example, OnnxNode, Spec
-from refnet.testing.verdicts.known_bugs import other_options
 
 SPEC = Spec(
     name="gelu",
@@ -14,7 +14,7 @@ SPEC = Spec(
     cases=activation_cases,
     conventions=[TAILS, NAN_SKIPPED],
     sizes=ROWS_AND_WIDTH,
-    slips=[*other_options("approximate", "tanh", "none")],
+    known_bugs=[*other_options("approximate", "tanh", "none")],
     torch=lambda torch, layer, params, x: torch.nn.functional.gelu(
         x, approximate=layer.approximate
     ),

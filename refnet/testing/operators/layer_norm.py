@@ -4,10 +4,10 @@ import numpy as np
 
 from refnet.layers.layer_norm import LayerNorm
 from refnet.testing.cases.families import norm_cases
+from refnet.testing.operators.shared.norms import norm_bugs
 from refnet.testing.operators.shared.statistics import one_for_each_row
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Docs, Example, OnnxNode, Spec
-from refnet.testing.verdicts.known_bugs.norms import norm_slips
 
 
 def in_torch(torch: Any, layer: LayerNorm, params: dict[str, Any], x: Any) -> Any:
@@ -34,7 +34,7 @@ SPEC = Spec(
     cases=norm_cases,
     sizes=ROWS_AND_WIDTH,
     statistics={"mean": one_for_each_row("mean"), "rstd": one_for_each_row("rstd")},
-    slips=norm_slips(subtracts_mean=True),
+    known_bugs=norm_bugs(subtracts_mean=True),
     torch=in_torch,
     to_onnx=lambda layer: OnnxNode("LayerNormalization", {"epsilon": layer.eps}),
     from_onnx={"LayerNormalization": from_onnx},

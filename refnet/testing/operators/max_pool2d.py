@@ -15,12 +15,12 @@ from refnet.testing.conventions import (
     Convention,
     changed,
 )
+from refnet.testing.known_bugs import gives
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.reference import Reference
 from refnet.testing.numerics.tracking.pooling import gradient_in_doubt
 from refnet.testing.operators.shared import pooling
 from refnet.testing.spec import Docs, Spec
-from refnet.testing.verdicts.known_bugs import gives
 
 
 def maximum_of_the_numbers(run: CandidateRun) -> Amendment | None:
@@ -98,7 +98,7 @@ SPEC = Spec(
         NAN_SKIPPED._replace(amendment=maximum_of_the_numbers, all_or_none_of="nan"),
         Convention("tied pixels", "the first of tied pixels does not win", any_split_among_ties),
     ],
-    slips=[
+    known_bugs=[
         gives("padding with zeros: the padding must never win.", padded_with_zeros),
         gives(
             "a running maximum that starts at 0, and not at -inf.",

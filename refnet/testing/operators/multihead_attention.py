@@ -5,8 +5,8 @@ from typing import Any
 from refnet.layers.multihead_attention import MultiheadAttention
 from refnet.testing.cases.families import composite_shapes
 from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.known_bugs import other_options
 from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Spec
-from refnet.testing.verdicts.known_bugs import other_options
 
 HEADS = 2  # unless the options say otherwise. A candidate cannot tell it from its arguments.
 
@@ -63,7 +63,7 @@ SPEC = Spec(
         "num_heads": HEADS,
         "embed_dim": options.get("num_heads", HEADS),
     },
-    slips=[*other_options("num_heads", 1, 2, 4, 8), *other_options("causal", True, False)],
+    known_bugs=[*other_options("num_heads", 1, 2, 4, 8), *other_options("causal", True, False)],
     torch=in_torch,
     benchmark=Benchmark(
         options=lambda shape: {"embed_dim": shape[-1], "num_heads": math.gcd(shape[-1], 4)},

@@ -17,11 +17,11 @@ from refnet.testing.conventions import (
     any_subgradient,
     changed,
 )
+from refnet.testing.known_bugs import gives
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.reference import Reference
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Benchmark, Docs, Example, OnnxNode, Spec, UnsupportedNode
-from refnet.testing.verdicts.known_bugs import gives
 
 EXTREMES = ("min", "max")
 ONNX_OPERATORS = {
@@ -159,7 +159,7 @@ SPEC = Spec(
     ],
     exact_on_integers=lambda layer: layer.op != "mean",  # a mean may divide before it adds
     sizes=ROWS_AND_WIDTH,
-    slips=[
+    known_bugs=[
         gives(
             "a running extreme that would start at 0, and not at an infinity.",
             extreme_from_zero,

@@ -4,10 +4,10 @@ import numpy as np
 
 from refnet.layers.rms_norm import RMSNorm
 from refnet.testing.cases.families import norm_cases
+from refnet.testing.operators.shared.norms import norm_bugs
 from refnet.testing.operators.shared.statistics import one_for_each_row
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Docs, Example, OnnxNode, Spec
-from refnet.testing.verdicts.known_bugs.norms import norm_slips
 
 
 def in_torch(torch: Any, layer: RMSNorm, params: dict[str, Any], x: Any) -> Any:
@@ -28,7 +28,7 @@ SPEC = Spec(
     cases=norm_cases,
     sizes=ROWS_AND_WIDTH,
     statistics={"rstd": one_for_each_row("rrms")},
-    slips=norm_slips(subtracts_mean=False),
+    known_bugs=norm_bugs(subtracts_mean=False),
     torch=in_torch,
     to_onnx=lambda layer: OnnxNode("RMSNormalization", {"epsilon": layer.eps}),
     from_onnx={"RMSNormalization": from_onnx},

@@ -8,9 +8,9 @@ from refnet.core.checks import Shape
 from refnet.layers.rotary import RotaryEmbedding
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.cases.rows import ordinary
+from refnet.testing.known_bugs import KnownBug, gives, other_options
 from refnet.testing.sizes import LARGEST_TESTED, Size, SizeSpec
 from refnet.testing.spec import Benchmark, Docs, Example, Labels, Spec
-from refnet.testing.verdicts.known_bugs import Slip, gives, other_options
 
 AXES = ("batch", "heads", "time", "features")
 SIZES = SizeSpec(
@@ -70,8 +70,8 @@ def rotated(layer: RotaryEmbedding, x: Any, angles: Any) -> Any:
     return y
 
 
-def with_angles(hint: str, angles: Callable[[Any, Any], Any]) -> Slip:
-    """The slip of taking angles(positions, frequencies) in place of their product."""
+def with_angles(hint: str, angles: Callable[[Any, Any], Any]) -> KnownBug:
+    """The bug of taking angles(positions, frequencies) in place of their product."""
 
     def formula(layer: RotaryEmbedding, x: Any, positions: Any) -> Any:
         frequencies = layer.base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
@@ -81,7 +81,7 @@ def with_angles(hint: str, angles: Callable[[Any, Any], Any]) -> Slip:
     return gives(hint, formula)
 
 
-def rounded_to(dtype: str) -> Iterator[Slip]:
+def rounded_to(dtype: str) -> Iterator[KnownBug]:
     def narrow(x: Any) -> Any:
         return x.astype(as_dtype(dtype)).astype(np.float64)
 
@@ -148,7 +148,7 @@ SPEC = Spec(
     cases=cases,
     sizes=SIZES,
     targets=[1],
-    slips=[
+    known_bugs=[
         *other_options("interleaved", True, False),
         *other_options("base", 1e4, 1e5, 5e5, 1e6),
         with_angles("rotating the other way: is the sign of sin wrong?", lambda p, f: -p * f),

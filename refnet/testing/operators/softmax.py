@@ -3,10 +3,10 @@ import scipy
 from refnet.layers.softmax import Softmax
 from refnet.testing.cases.families import softmax_cases
 from refnet.testing.conventions import MASKED_ROW
+from refnet.testing.operators.shared.logits import logit_bugs
 from refnet.testing.operators.shared.statistics import lse_of_the_logits
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Docs, Example, OnnxNode, Spec
-from refnet.testing.verdicts.known_bugs.logits import logit_slips
 
 SPEC = Spec(
     name="softmax",
@@ -19,7 +19,7 @@ SPEC = Spec(
     conventions=[MASKED_ROW],
     sizes=ROWS_AND_WIDTH,
     statistics={"lse": lse_of_the_logits},
-    slips=logit_slips(lambda layer, p: p),
+    known_bugs=logit_bugs(lambda layer, p: p),
     torch=lambda torch, layer, params, x: torch.softmax(x, layer.axis),
     scipy=lambda layer, x: scipy.special.softmax(x, layer.axis),
     to_onnx=lambda layer: OnnxNode("Softmax", {"axis": layer.axis}),

@@ -7,9 +7,9 @@ from refnet.cpu.silu import silu_forward
 from refnet.layers.swiglu import SwiGLU
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.conventions import TAILS
+from refnet.testing.known_bugs import gives
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Benchmark, Docs, Example, Spec
-from refnet.testing.verdicts.known_bugs import gives
 
 
 def cases(request: CaseRequest) -> Iterator[CaseInputs]:
@@ -37,7 +37,7 @@ SPEC = Spec(
     cases=cases,
     sizes=ROWS_AND_WIDTH,
     conventions=[TAILS],
-    slips=[
+    known_bugs=[
         gives(
             "silu(up) * gate: are the two arguments exchanged?",
             lambda layer, gate, up: silu_forward(up) * gate,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet.testing.cases import Case
+from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import (
     BACKWARD,
     FORWARD,

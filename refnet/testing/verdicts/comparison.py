@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refnet._util.dtypes import is_float_type
+from refnet.testing.numerics.distances import distance_between, largest_of, ratio_of
 from refnet.testing.numerics.passes import is_gradient
-from refnet.testing.numerics.precision import is_float, largest, underflow
+from refnet.testing.numerics.precision import underflow
 from refnet.testing.numerics.reference import Expected
 
 CHUNK = 2**16  # elements at a time, so that comparing takes no memory to speak of
@@ -115,7 +116,7 @@ def compare(name: str, got: ArrayLike, expected: ArrayLike, allowed: ArrayLike) 
     if got.shape != expected.shape:
         return failure(name, f"has shape {got.shape}; expected {expected.shape}")
 
-    limit = _largest_of(got)
+    limit = largest_of(got)
     arrays = (got, expected, np.broadcast_to(allowed, got.shape))
     # `flat` is much slower to slice, but flattening a strided array would copy all of it.
     flat = [x.reshape(-1) if x.flags.c_contiguous else x.flat for x in arrays]
@@ -124,36 +125,11 @@ def compare(name: str, got: ArrayLike, expected: ArrayLike, allowed: ArrayLike) 
         found, wanted, room = (
             x[start : start + CHUNK].astype(np.float64, copy=False) for x in flat
         )
-        error = _distance(found, wanted, limit)
-        ratio = _ratio(error, room)
+        error = distance_between(found, wanted, limit)
+        ratio = ratio_of(error, room)
         at = np.argmax(ratio)
         if ratio[at] > worst.ratio or worst.index is None:
             index = tuple(map(int, np.unravel_index(start + at, got.shape)))
             sizes = (float(ratio[at]), float(error[at]), float(room[at]))
             worst = Comparison(name, *sizes, index, float(found[at]), float(wanted[at]))
     return worst
-
-
-def ratios(got: np.ndarray, expected: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """Every element's error, as a fraction of what it is allowed."""
-    return _ratio(_distance(got.astype(np.float64), expected, _largest_of(got)), allowed)
-
-
-def _largest_of(got: np.ndarray) -> float:
-    return largest(got.dtype.newbyteorder("=")) if is_float(got) else np.inf
-
-
-def _ratio(error: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.where((error == 0) | (allowed == np.inf), 0, np.fmin(error / allowed, np.inf))
-
-
-def _distance(got: np.ndarray, expected: np.ndarray, limit: float) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        distance = np.abs(got - expected)
-        if np.isfinite(distance).all():
-            return distance
-        same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-        short_of_overflow = np.maximum(limit - np.sign(got) * expected, 0)
-        distance = np.where(np.isinf(got), short_of_overflow, distance)
-    return np.where(same, 0, distance)

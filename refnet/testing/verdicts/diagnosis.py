@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from refnet.testing.cases.kinds import KINDS, OPTIONAL, ORDINARY
+from refnet.testing.known_bugs import GENERAL_BUGS, KnownBug, WrongResult
+from refnet.testing.numerics.distances import ratios
 from refnet.testing.numerics.passes import is_gradient
 from refnet.testing.operators import spec_named
-from refnet.testing.verdicts.comparison import ratios
-from refnet.testing.verdicts.known_bugs import GENERAL_SLIPS, Slip, WrongResult
 from refnet.testing.verdicts.location import among_the_sizes
 from refnet.testing.verdicts.outcomes import Outcome
 
 Outcomes = Sequence[Outcome]
 
-SAMPLE = 12  # failures on which a slip is tested
-MOST = 0.8  # of those, it must explain
+SAMPLE = 12  # each known bug is tested on this many failures
+MOST = 0.8  # the share of those that it must explain
 
 
 def hints_for(outcomes: Outcomes) -> list[str]:
@@ -48,16 +48,16 @@ def _cause(failed: Outcomes) -> str:
         return ""
     sample = results[:: -(-len(results) // SAMPLE)]
     spec = spec_named(sample[0].case.layer)
-    general = [*GENERAL_SLIPS, *_factor(sample[-1]), *_narrower(sample[0])]
-    return _best_hint(spec.slips, sample) or _best_hint(general, sample)
+    general = [*GENERAL_BUGS, *_factor(sample[-1]), *_narrower(sample[0])]
+    return _best_hint(spec.known_bugs, sample) or _best_hint(general, sample)
 
 
-def _best_hint(slips: Iterable[Slip], sample: list[WrongResult]) -> str:
-    """That of the first slip with the fewest exceptions, if it explains most of the sample."""
+def _best_hint(bugs: Iterable[KnownBug], sample: list[WrongResult]) -> str:
+    """The hint of the first bug with the fewest exceptions, if it explains most of the sample."""
     hint, limit = "", int((1 - MOST) * len(sample))
-    for slip in slips:
-        if limit >= 0 and (exceptions := _exceptions(slip.explains, sample, limit)) <= limit:
-            hint, limit = slip.hint, exceptions - 1
+    for bug in bugs:
+        if limit >= 0 and (exceptions := _exceptions(bug.explains, sample, limit)) <= limit:
+            hint, limit = bug.hint, exceptions - 1
     return hint
 
 
@@ -67,14 +67,14 @@ def _exceptions(test: Callable[[WrongResult], bool], sample: list[WrongResult], 
     for result in sample:
         try:
             exceptions += not test(result)
-        except (ValueError, TypeError, LookupError):  # a slip need not suit every shape and option
+        except (ValueError, TypeError, LookupError):  # a test need not suit every shape and option
             exceptions += 1
         if exceptions > limit:
             break
     return exceptions
 
 
-def _factor(example: WrongResult) -> Iterator[Slip]:
+def _factor(example: WrongResult) -> Iterator[KnownBug]:
     factor = float(np.median((example.got / example.expected.value)[example.wrong]))
 
     def explains(failed: WrongResult) -> bool:
@@ -85,10 +85,10 @@ def _factor(example: WrongResult) -> Iterator[Slip]:
 
     if np.isfinite(factor) and factor:
         question = "is a factor missing, or wrong?"
-        yield Slip(f"The result is {factor:.6g} times the right one: {question}", explains)
+        yield KnownBug(f"The result is {factor:.6g} times the right one: {question}", explains)
 
 
-def _narrower(example: WrongResult) -> Iterator[Slip]:
+def _narrower(example: WrongResult) -> Iterator[KnownBug]:
     """The arithmetic that people use for this storage type without saying so.
 
     In a composite its tolerances grow so wide that they would explain any small fault.
@@ -112,7 +112,7 @@ def _narrower(example: WrongResult) -> Iterator[Slip]:
         return bool(is_small and 0.02 < used.max() <= most)
 
     name = narrower.compute_name
-    yield Slip(
+    yield KnownBug(
         f"The errors are of the size that {name} arithmetic makes. If that is by design, state it: "
         f'compute="{name}".',
         explains,

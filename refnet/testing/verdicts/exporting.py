@@ -10,11 +10,12 @@ import numpy as np
 
 from refnet._util.files import write_atomically
 from refnet._util.progress import with_progress_bar
-from refnet.testing.cases import Case
+from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import OUTPUT, named_outputs
 from refnet.testing.numerics.precision import Precision, is_float, rounded
-from refnet.testing.numerics.reference import Expected, Reference, reference
+from refnet.testing.numerics.reference import Expected, Reference
 from refnet.testing.operators import is_op
+from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.manifest import (
     FORMAT,
     MANIFEST,
@@ -22,7 +23,6 @@ from refnet.testing.verdicts.manifest import (
     files_listed_in,
     read_manifest,
 )
-from refnet.testing.verdicts.outcomes import expected_of
 from refnet.testing.verdicts.stored_arrays import UnusableFile, write_npy
 
 
@@ -131,9 +131,7 @@ def _described(case: Case, precision: Precision) -> tuple[dict[str, Any], dict[s
 
 def _expected(case: Case, precision: Precision) -> Reference:
     """An Op's formula is not there when its results are verified, so its convention is built in."""
-    if is_op(case.layer):
-        return reference(case.build(), case.inputs, case.dy, precision, absolute_tails=True)
-    return expected_of(case, precision)
+    return expected_of_case(case, precision, absolute_tails=is_op(case.layer))
 
 
 def _stem(name: str) -> str:

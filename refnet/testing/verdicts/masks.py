@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet.testing.cases import Case
+from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import OUTPUT, Results, input_gradient
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.numerics.reference import Reference, scaled

@@ -10,13 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from refnet._util.tables import Table
-from refnet.testing.cases import Case
-from refnet.testing.conventions import differences
+from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import is_gradient, named_outputs
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.operators import is_op
 from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison
 from refnet.testing.verdicts.diagnosis import hints_for
+from refnet.testing.verdicts.judgement import differences
 from refnet.testing.verdicts.outcomes import Outcome
 from refnet.testing.verdicts.report import Report
 

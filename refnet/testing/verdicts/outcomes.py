@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from refnet.testing.cases import Case
+from refnet.testing.cases.case import Case
 from refnet.testing.cases.kinds import ORDINARY
-from refnet.testing.conventions import CandidateRun, judge_with_conventions
+from refnet.testing.conventions import CandidateRun
+from refnet.testing.known_bugs import WrongResult
 from refnet.testing.numerics.passes import Results, is_gradient
 from refnet.testing.numerics.precision import Precision
-from refnet.testing.numerics.reference import Expected, Reference, reference
+from refnet.testing.numerics.reference import Expected, Reference
 from refnet.testing.operators import spec_named
 from refnet.testing.verdicts import masks
 from refnet.testing.verdicts.bias import find_bias
@@ -21,12 +22,13 @@ from refnet.testing.verdicts.comparison import (
     with_useless_tolerances_marked,
     worst_of_blocks,
 )
-from refnet.testing.verdicts.known_bugs import WrongResult
+from refnet.testing.verdicts.expected import expected_of_case, expected_of_layer
+from refnet.testing.verdicts.judgement import judge_with_conventions
 from refnet.testing.verdicts.location import within_the_tensor
 from refnet.testing.verdicts.outputs import in_expected_form
 
 COPIES_AT_ONCE = 128  # of the expected rows of a huge case
-MOST_KEPT = 2**17  # elements of a wrong result, on which to test slips
+MOST_KEPT = 2**17  # a wrong result of more elements is not tested for known bugs
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,6 @@ class Outcome:
         return "convention" if self.conventions else self.worst.verdict
 
 
-def expected_of(case: Case, precision: Precision, backward: bool = True) -> Reference:
-    dy = case.dy if backward else None
-    if spec_named(case.layer).draws_mask:
-        return masks.expected_if_kept(case, dy, precision)
-    return reference(case.build(), case.inputs, dy, precision, outputs=case.outputs, **case.mode)
-
-
 def judge_case(
     case: Case, precision: Precision, expected: Reference, got: Results, faults: list[Comparison]
 ) -> Outcome:
@@ -80,7 +75,9 @@ def judge_case(
         outcome = Outcome(case, (*faults, *against(expected)))
     else:
         dy = case.dy if any(map(is_gradient, got)) else None
-        run = CandidateRun(case.build, case.inputs, dy, precision, got, case.outputs)
+        run = CandidateRun(
+            case.build, case.inputs, dy, precision, got, case.outputs, expected_of_layer
+        )
         judgement = judge_with_conventions(run, expected, against)
         outcome = Outcome(case, judgement.strict, judgement.conventions)
         expected = judgement.expected
@@ -89,7 +86,8 @@ def judge_case(
         return outcome
     name = outcome.worst.name
     result, wanted = got[name], expected[name].for_result(got[name], precision)
-    return _with_evidence(outcome, WrongResult(case, precision, name, result, wanted))
+    failed = WrongResult(case, precision, name, result, wanted, expected_of_case)
+    return _with_evidence(outcome, failed)
 
 
 def _with_evidence(outcome: Outcome, failed: WrongResult) -> Outcome:

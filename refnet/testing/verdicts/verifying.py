@@ -1,7 +1,6 @@
 """Judging the results that another program left in an export."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,12 +8,12 @@ import numpy as np
 
 from refnet._util.progress import with_progress_bar
 from refnet.core.layer import Layer
-from refnet.testing.cases import Case
-from refnet.testing.cases.limits import check_options_fit
+from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import is_gradient
 from refnet.testing.numerics.precision import Precision, rounded, stated_precision
 from refnet.testing.numerics.reference import Expected
 from refnet.testing.operators import spec_named
+from refnet.testing.options import check_options_fit
 from refnet.testing.spec import Spec
 from refnet.testing.verdicts.comparison import failure
 from refnet.testing.verdicts.manifest import (
@@ -67,7 +66,7 @@ def _outcomes(
     layer = ExportedOp(manifest["layer"]) if "shapes" in manifest else manifest["layer"]
     outputs = tuple(manifest.get("outputs", ()))
     for entry in with_progress_bar(manifest["cases"], "verifying"):
-        case = replace(_read_case(folder, layer, precision.storage, entry), outputs=outputs)
+        case = _read_case(folder, layer, precision.storage, outputs, entry)
         expected, got, faults = {}, {}, []
         for result in entry["results"]:
             name, shape = result["name"], tuple(result["shape"])
@@ -103,14 +102,16 @@ def _overflowing_as_exported(
     return np.where(np.isinf(expected.value), narrowed, got)
 
 
-def _read_case(folder: Path, layer: Any, dtype: np.dtype, entry: dict[str, Any]) -> Case:
+def _read_case(
+    folder: Path, layer: Any, dtype: np.dtype, outputs: tuple[str, ...], entry: dict[str, Any]
+) -> Case:
     def read(file: Any) -> Any:
         if file is None:  # an input that is left out
             return None
         name = f"{entry['name']}/{file['file']}"
         return read_npy(folder, name, tuple(file["shape"]), file["dtype"])
 
-    dy = tuple(map(read, entry["dy"]))
+    spec, dy = spec_named(layer), tuple(map(read, entry["dy"]))
     return Case(
         layer=layer,
         dtype=dtype,
@@ -122,4 +123,8 @@ def _read_case(folder: Path, layer: Any, dtype: np.dtype, entry: dict[str, Any])
         asked=entry["listed_with"]["options"],
         draw=entry["listed_with"]["seed"],
         sizes=entry.get("sizes", {}),
+        outputs=outputs,
+        layer_class=spec.class_for(outputs),
+        counters=spec.counters,
+        in_training=spec.in_training,
     )

@@ -60,17 +60,17 @@ def port(model, x, dtype="float32", fault=None):
     w = {name: keep("", param) for name, param in model.params.items()}
     x = keep("", x)
     for i in range(3):
-        b, slip = f"blocks.{i}", fault if i == 1 else None
-        rms = np.sqrt((x * x).mean(-1, keepdims=True) + (0.1 if slip == "eps" else 1e-5))
+        b, bug = f"blocks.{i}", fault if i == 1 else None
+        rms = np.sqrt((x * x).mean(-1, keepdims=True) + (0.1 if bug == "eps" else 1e-5))
         h = keep(f"{b}.norm", x / rms * w[f"{b}.norm.weight"])
-        bias = 0 if slip == "bias" else w[f"{b}.mlp.0.bias"]
+        bias = 0 if bug == "bias" else w[f"{b}.mlp.0.bias"]
         h = keep(f"{b}.mlp.0", h @ w[f"{b}.mlp.0.weight"].T + bias)
         erf = np.vectorize(math.erf)(h / 2**0.5).astype(h.dtype)
         tanh = np.tanh((2 / math.pi) ** 0.5 * (h + 0.044715 * h**3))
-        h = keep(f"{b}.mlp.1", h / 2 * (1 + (tanh if slip == "gelu" else erf)))
+        h = keep(f"{b}.mlp.1", h / 2 * (1 + (tanh if bug == "gelu" else erf)))
         h = keep(f"{b}.mlp.2", h @ w[f"{b}.mlp.2.weight"].T + w[f"{b}.mlp.2.bias"])
         keep(f"{b}.mlp", h)
-        x = keep(b, h if slip == "residual" else x + h)
+        x = keep(b, h if bug == "residual" else x + h)
     keep("", x)
     return outputs
 

@@ -119,7 +119,7 @@ def test_a_huge_case_finds_an_offset_that_wraps(monkeypatch):
         return [case for case in list_cases("softmax", huge=True) if case.kind == "huge"]
 
     assert only_huge()[0].size > 2**31
-    monkeypatch.setattr("refnet.testing.cases.HUGE", 2**19)
+    monkeypatch.setattr("refnet.testing.listing.HUGE", 2**19)
     monkeypatch.setattr("refnet.testing.verdicts.outcomes.COPIES_AT_ONCE", 3)
     softmax, cases = correct.softmax()[0], only_huge()
     check_implementation("softmax", softmax, cases=cases).assert_ok()

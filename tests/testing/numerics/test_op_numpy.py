@@ -7,9 +7,9 @@ from scipy import special
 
 from refnet.testing import Op, check_gradients
 from refnet.testing.numerics.precision import stated_precision
-from refnet.testing.numerics.reference import reference
 from refnet.testing.numerics.tracing.derivatives import ELEMENTWISE
 from refnet.testing.verdicts.comparison import judge
+from refnet.testing.verdicts.expected import expected_of_layer
 
 
 def filled(x, w):
@@ -81,7 +81,7 @@ def test_a_formula(position, rng):
     formula, op = FORMULAS[position], Op(FORMULAS[position], "3 4, 4 4")
     x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((3, 4), (4, 4)))
     exact = formula(np.float64(x), np.float64(w))
-    expected = reference(op, (x, w), None, stated_precision("float32"))["output"]
+    expected = expected_of_layer(op, (x, w), None, stated_precision("float32"))["output"]
     np.testing.assert_allclose(expected.value, exact, rtol=1e-12, atol=1e-14)
     assert judge("float32", formula(x.copy(), w.copy()), expected).ok
     assert expected.allowed.max() < 1e-4 * np.abs(exact).max()
@@ -89,7 +89,7 @@ def test_a_formula(position, rng):
 
     # The gradients are the same when their errors are carried along.
     dy = rng.normal(size=exact.shape)
-    tracked = reference(op, (x, w), dy, stated_precision("float32"))
+    tracked = expected_of_layer(op, (x, w), dy, stated_precision("float32"))
     for i, plain in enumerate(op.backward(dy, op.forward(x, w)[1])[0]):
         np.testing.assert_allclose(tracked[f"d input {i}"].value, plain, rtol=1e-10, atol=1e-13)
 

@@ -9,10 +9,10 @@ import refnet
 from refnet.testing import check_parity, list_cases
 from refnet.testing.numerics.passes import both_passes, random_gradient
 from refnet.testing.numerics.precision import stated_precision
-from refnet.testing.numerics.reference import reference
 from refnet.testing.numerics.tracking.array import Tracked
 from refnet.testing.numerics.tracking.rules import Tracker
 from refnet.testing.verdicts.comparison import judge
+from refnet.testing.verdicts.expected import expected_of_layer
 from tests.helpers import assert_close, f32
 
 U = 2.0**-24
@@ -106,7 +106,7 @@ def test_errors_that_are_lost_in_a_plain_array_are_mentioned():
 def test_a_relu_input_within_its_error_of_zero_may_fall_on_either_side():
     layer = refnet.Sequential(refnet.Linear(3, 1, weight_init=1), refnet.ReLU())
     for x, in_doubt in (([1e4, 1e-4, -1e4], True), ([1e4, 1, -1e4], False)):
-        expected = reference(layer, (f32([x]),), f32([[1]]), FLOAT32)["d input 0"]
+        expected = expected_of_layer(layer, (f32([x]),), f32([[1]]), FLOAT32)["d input 0"]
         assert judge("dx", f32([[0, 0, 0]]), expected).ok == in_doubt
 
 
@@ -114,7 +114,7 @@ def test_a_deep_network_keeps_a_useful_tolerance(rng):
     layer = refnet.Sequential(*(refnet.GatedResidualNetwork(16, 16, 16, seed=i) for i in range(8)))
     x = rng.normal(size=(5, 16)).astype(np.float32)
     dy = random_gradient(x)
-    expected = reference(layer, (x,), dy, FLOAT32)
+    expected = expected_of_layer(layer, (x,), dy, FLOAT32)
     for name, got in both_passes(layer, (x,), dy).items():
         assert judge(name, got, expected[name]).ok
         assert not judge(name, got * np.float32(1.001), expected[name]).ok
@@ -189,6 +189,8 @@ def test_the_reference_against_mpmath_on_the_hard_cases(name):
         layer = case.build()
         for inputs, others in single_rows(case):
             dy = random_gradient(layer(*inputs))
-            expected = reference(layer, inputs, dy, stated_precision("float64"), accurate_logs=True)
+            expected = expected_of_layer(
+                layer, inputs, dy, stated_precision("float64"), accurate_logs=True
+            )
             for tensor, value in exactly(FORMULAS[name], inputs[0], others, dy).items():
                 assert judge(tensor, value, expected[tensor]).ok, (case, tensor)

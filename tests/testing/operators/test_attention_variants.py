@@ -1,4 +1,4 @@
-"""Grouped heads, windows and masks: a correct implementation passes, and each slip is named."""
+"""Grouped heads, windows and masks: a correct implementation passes, and each bug is named."""
 
 import numpy as np
 import pytest
@@ -58,7 +58,7 @@ def test_a_correct_implementation_passes(options):
         ({"window": 4}, WINDOW, "one key too short"),
     ],
 )
-def test_a_classic_slip_is_named(fault, options, hint):
+def test_a_known_bug_is_named(fault, options, hint):
     report = check(attention(**fault), options)
     assert not report.ok
     assert hint in report.hints[0]

@@ -82,7 +82,7 @@ def check(name, function, dtype="float32", outputs=None, cases=None, **keywords)
     cases = cases or small_cases(name, dtype, outputs)
     function = in_float32(function) if cases[0].dtype.itemsize == 2 else function
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(oracle, "expected_of", remembered_reference)
+        patch.setattr(oracle, "expected_of_case", remembered_reference)
         return check_implementation(name, function, cases=cases, **keywords)
 
 

@@ -5,9 +5,8 @@ import pytest
 import refnet
 from refnet.benchmark.workloads import workload
 from refnet.testing import list_cases
-from refnet.testing.cases import with_placeholders
-from refnet.testing.cases.limits import check_options_fit
 from refnet.testing.operators import all_specs, spec_of_class
+from refnet.testing.options import check_options_fit, with_placeholders
 from tests.helpers import python
 
 

@@ -1,4 +1,4 @@
-"""Running a user's formula. Whatever goes wrong here is the caller's slip, and never a verdict."""
+"""Running a user's formula. Whatever goes wrong here is a user error, and never a verdict."""
 
 import traceback
 from collections.abc import Callable, Sequence

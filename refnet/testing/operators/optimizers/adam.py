@@ -9,11 +9,11 @@ from refnet.core.layer import Layer
 from refnet.cpu.optim import adam_step
 from refnet.optim import checked_betas
 from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.known_bugs import KnownBug, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.tracking.array import Tracked, track
-from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_slip, weights
+from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_bug, weights
 from refnet.testing.spec import Spec
-from refnet.testing.verdicts.known_bugs import Slip, other_options
 
 OUTPUTS = (OUTPUT, "exp_avg", "exp_avg_sq")
 LATE_STEPS = (300, 100_000)  # past what 8 and 16 bits hold. By the second, the corrections are 1.
@@ -92,7 +92,7 @@ def _faulty(
     shift: int = 0,
     other_decay: bool = False,
 ) -> dict[str, Any]:
-    """The step, with the slip that a keyword names."""
+    """The step, with the bug that a keyword names."""
     (beta1, beta2), eps = layer.betas, layer.eps
     if layer.decoupled != other_decay:
         weight = (1 - layer.lr * layer.weight_decay) * weight
@@ -112,20 +112,20 @@ def _faulty(
     )
 
 
-def _slip(hint: str, **slip: Any) -> Slip:
-    return step_slip(hint, partial(_faulty, **slip))
+def _bug(hint: str, **bug: Any) -> KnownBug:
+    return step_bug(hint, partial(_faulty, **bug))
 
 
-SLIPS = [
+KNOWN_BUGS = [
     *other_options("weight_decay", 0.0, 0.01),
     *other_options("eps", 1e-8, 1e-7, 1e-6, 0.0),
-    _slip("a step without bias correction.", corrected=(False, False)),
-    _slip("a step without the first moment's bias correction.", corrected=(False, True)),
-    _slip("a step without the second moment's bias correction.", corrected=(True, False)),
-    _slip("eps inside the root: it belongs outside.", eps_at="inside"),
-    _slip("eps added before the bias correction: PyTorch adds it after.", eps_at="before"),
-    _slip("the next step's bias correction: `step` already counts this step.", shift=1),
-    _slip("the last step's bias correction: the first step is number 1.", shift=-1),
+    _bug("a step without bias correction.", corrected=(False, False)),
+    _bug("a step without the first moment's bias correction.", corrected=(False, True)),
+    _bug("a step without the second moment's bias correction.", corrected=(True, False)),
+    _bug("eps inside the root: it belongs outside.", eps_at="inside"),
+    _bug("eps added before the bias correction: PyTorch adds it after.", eps_at="before"),
+    _bug("the next step's bias correction: `step` already counts this step.", shift=1),
+    _bug("the last step's bias correction: the first step is number 1.", shift=-1),
 ]
 
 
@@ -144,7 +144,7 @@ def _spec(name: str, formula: type[AdamStep], other_decay: str) -> Spec:
         in_place=lambda weight, grad, mean, square, step: dict(
             zip(OUTPUTS, (weight, mean, square), strict=True)
         ),
-        slips=[_slip(other_decay, other_decay=True), *SLIPS],
+        known_bugs=[_bug(other_decay, other_decay=True), *KNOWN_BUGS],
     )
 
 

@@ -9,12 +9,12 @@ from refnet.core import checks
 from refnet.core.layer import Layer
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.conventions import Amendment, CandidateRun, Convention
+from refnet.testing.known_bugs import KnownBug
 from refnet.testing.numerics.passes import OUTPUT, named_outputs
 from refnet.testing.numerics.precision import largest
-from refnet.testing.operators.optimizers.steps import step_slip
+from refnet.testing.operators.optimizers.steps import step_bug
 from refnet.testing.sizes import Size, SizeSpec
 from refnet.testing.spec import Spec
-from refnet.testing.verdicts.known_bugs import Slip
 
 NORM = "norm"
 # The norm in each kind of case, as a multiple of max_norm.
@@ -109,36 +109,36 @@ def _any_gradients_for_nan(run: CandidateRun) -> Amendment | None:
     }
 
 
-# Slips
+# Known bugs
 
 
-def _slip(hint: str, factor: Any) -> Slip:
+def _bug(hint: str, factor: Any) -> KnownBug:
     """Each gradient is multiplied by `factor(max_norm, grad, grads)`."""
 
     def formula(layer: ClipGradNorm, *grads: Any) -> dict[str, Any]:
         return named_outputs(tuple(grad * factor(layer.max_norm, grad, grads) for grad in grads))
 
-    return step_slip(hint, formula)
+    return step_bug(hint, formula)
 
 
-SLIPS = [
-    _slip(
+KNOWN_BUGS = [
+    _bug(
         "clipping each tensor by its own norm: one norm is taken over all of them.",
         lambda limit, grad, grads: np.minimum(1, limit / _norm(grad)),
     ),
-    _slip(
+    _bug(
         "scaling up to max_norm too: is the factor limited to 1?",
         lambda limit, grad, grads: limit / _norm(*grads),
     ),
-    _slip(
+    _bug(
         "adding up the tensors' norms: it is their squares that add.",
         lambda limit, grad, grads: np.minimum(1, limit / sum(map(_norm, grads))),
     ),
-    _slip(
+    _bug(
         "dividing by the sum of squares: is the root taken?",
         lambda limit, grad, grads: np.minimum(1, limit / _norm(*grads) ** 2),
     ),
-    step_slip(
+    step_bug(
         "the norm after clipping: the one before it is wanted.",
         lambda layer, *grads: {NORM: np.minimum(_norm(*grads), layer.max_norm)},
     ),
@@ -163,5 +163,5 @@ SPEC = Spec(
             "NaN norm", "a norm of NaN does not leave the gradients alone", _any_gradients_for_nan
         ),
     ],
-    slips=SLIPS,
+    known_bugs=KNOWN_BUGS,
 )

@@ -7,10 +7,10 @@ from refnet.core import checks
 from refnet.core.layer import Layer
 from refnet.cpu.optim import sgd_step
 from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.known_bugs import other_options
 from refnet.testing.numerics.passes import OUTPUT
-from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_slip, weights
+from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_bug, weights
 from refnet.testing.spec import Spec
-from refnet.testing.verdicts.known_bugs import other_options
 
 BUFFER = "momentum_buffer"
 
@@ -63,10 +63,10 @@ SPEC = Spec(
     statistics={BUFFER: lambda layer, cache, *inputs: cache},
     default_outputs=lambda options: (OUTPUT, BUFFER) if options.get("momentum") else (),
     in_place=lambda weight, grad, velocity=None: {OUTPUT: weight, BUFFER: velocity},
-    slips=[
-        step_slip("a gradient that is multiplied by 1 − momentum, as Adam's is.", damped),
-        step_slip("Nesterov momentum.", nesterov),
-        step_slip("decoupled weight decay: in SGD it goes through the momentum buffer.", decoupled),
+    known_bugs=[
+        step_bug("a gradient that is multiplied by 1 − momentum, as Adam's is.", damped),
+        step_bug("Nesterov momentum.", nesterov),
+        step_bug("decoupled weight decay: in SGD it goes through the momentum buffer.", decoupled),
         *other_options("weight_decay", 0.0),
     ],
 )

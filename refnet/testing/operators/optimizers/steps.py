@@ -1,4 +1,4 @@
-"""What the specs of the steps share: their sizes, their arrays, and how a slip is tested."""
+"""What the optimisers' specs share: their sizes, their arrays, and the test for a known bug."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from refnet.core.checks import Shape
 from refnet.testing.cases.request import CaseRequest
+from refnet.testing.known_bugs import KnownBug, WrongResult
 from refnet.testing.sizes import Size, SizeSpec
-from refnet.testing.verdicts.known_bugs import Slip, WrongResult
 
 SIZES = SizeSpec(
     {"elements": Size(65_537, is_width=True)}, lambda case: {"elements": case.inputs[0].size}
@@ -51,10 +51,10 @@ def gradients(kind: str, rng: Generator, shape: Shape) -> tuple[np.ndarray, np.n
     return grad, scale
 
 
-def step_slip(hint: str, formula: Callable[..., dict[str, Any]]) -> Slip:
-    """A slip that is made in `formula(layer, *arguments)`, which gives each result by name."""
+def step_bug(hint: str, formula: Callable[..., dict[str, Any]]) -> KnownBug:
+    """The bug in `formula(layer, *arguments)`, which gives each result by name."""
 
     def explains(failed: WrongResult) -> bool:
         return failed.matches(formula(failed.layer, *failed.arguments)[failed.name])
 
-    return Slip(f"The result is that of {hint}", explains)
+    return KnownBug(f"The result is that of {hint}", explains)

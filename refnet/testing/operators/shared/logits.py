@@ -1,4 +1,4 @@
-"""The known mistakes in softmax, which log-softmax and cross-entropy share."""
+"""The known bugs in softmax, which log-softmax and cross-entropy share."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from refnet.testing.known_bugs import KnownBug, WrongResult, gives
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import largest, unit_roundoff
-from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives
 
 
 def _wrong_rows(failed: WrongResult) -> np.ndarray:
@@ -55,25 +55,25 @@ def _softmax(x: np.ndarray, axis: int, shift: Any = None, tile: int = 1) -> np.n
     return e / (e.sum(axis, keepdims=True) + (padding and padding * np.exp(-shift)))
 
 
-def logit_slips(finish: Callable[..., Any]) -> list[Slip]:
+def logit_bugs(finish: Callable[..., Any]) -> list[KnownBug]:
     """`finish(layer, probabilities, *other_inputs)` gives the layer's output."""
 
     def formula(probabilities: Callable[..., Any], layer: Any, x: Any, *others: Any) -> Any:
         return finish(layer, probabilities(x, layer.axis), *others)
 
-    def variant(hint: str, probabilities: Callable[..., Any]) -> Slip:
+    def variant(hint: str, probabilities: Callable[..., Any]) -> KnownBug:
         return gives(hint, partial(formula, probabilities))
 
     def floored(floor: float, x: np.ndarray, axis: int) -> np.ndarray:
         return np.maximum(_softmax(x, axis), floor)
 
     return [
-        Slip(
+        KnownBug(
             "It breaks down only in rows that hold -inf: is -inf - (-inf) taken in a tile, or a "
             "thread's fragment, that is wholly masked?",
             _breaks_down_in(lambda rows, limit: np.isinf(rows).any(-1)),
         ),
-        Slip(
+        KnownBug(
             "It breaks down only in rows that are far below 0: does the maximum start at 0, and "
             "not at -inf?",
             _breaks_down_in(lambda rows, limit: rows.max(-1) < -limit),
@@ -96,12 +96,12 @@ def logit_slips(finish: Callable[..., Any]) -> list[Slip]:
             "one maximum for all rows: is it taken along the axis?",
             lambda x, axis: _softmax(x, axis, shift=x.max()),
         ),
-        Slip(
+        KnownBug(
             "It breaks down only in rows that are far from 0: does exp overflow, for want of the "
             "shift by the maximum?",
             _breaks_down_in(lambda rows, limit: np.abs(rows.max(-1)) > limit),
         ),
-        Slip(
+        KnownBug(
             "Each error is within the rounding of its row's maximum: is log(sum) added to the "
             "maximum, which rounds it away, or the row scaled before the maximum is subtracted?",
             _within_rounding_of_the_maximum,

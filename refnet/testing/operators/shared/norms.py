@@ -1,4 +1,4 @@
-"""The known mistakes in layer norm and RMS norm."""
+"""The known bugs in layer norm and RMS norm."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import unit_roundoff
-from refnet.testing.verdicts.known_bugs import Slip, WrongResult, gives, other_options
 
 ONE_PASS_HINT = (
     "It fails only where the mean is large, and by what rounding its square would lose: is the "
@@ -54,7 +54,7 @@ def rounding_the_mean_square_explains(
     return bool(np.all((is_off_centre & ((relative > 0.5) | (error <= relative * size)))[wrong]))
 
 
-def norm_slips(subtracts_mean: bool) -> list[Slip]:
+def norm_bugs(subtracts_mean: bool) -> list[KnownBug]:
     def formula(spread: Spread, layer: Any, x: Any, weight: Any = 1, bias: Any = 0) -> np.ndarray:
         rows = x.reshape(-1, np.prod(layer.normalized_shape))
         mean = rows.mean(-1, keepdims=True) * subtracts_mean
@@ -62,10 +62,10 @@ def norm_slips(subtracts_mean: bool) -> list[Slip]:
             x.shape
         ) * weight + bias
 
-    def variant(hint: str, spread: Spread) -> Slip:
+    def variant(hint: str, spread: Spread) -> KnownBug:
         return gives(hint, partial(formula, spread))
 
-    slips = [
+    bugs = [
         *other_options("eps", 1e-5, 1e-6, 1e-8, 1e-12, 0, float(np.finfo(np.float32).eps), 1e-3),
         variant(
             "eps outside the root: it belongs inside.",
@@ -74,13 +74,13 @@ def norm_slips(subtracts_mean: bool) -> list[Slip]:
         variant("a variance that is divided by n − 1, and not by n.", _unbiased),
     ]
     if not subtracts_mean:
-        return slips
+        return bugs
     padding = "a variance over rows filled up to a multiple of {}: are the padding lanes counted?"
     return [
-        *slips,
+        *bugs,
         *(
             variant(padding.format(2**bits), partial(_with_padding, 2**bits))
             for bits in range(2, 11)
         ),
-        Slip(ONE_PASS_HINT, _cancels_in_one_pass),
+        KnownBug(ONE_PASS_HINT, _cancels_in_one_pass),
     ]

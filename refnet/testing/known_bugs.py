@@ -1,4 +1,4 @@
-"""Known mistakes, each with a test of whether it explains a wrong result. Specs list their own.
+"""Known bugs, each with a test of whether it explains a wrong result. Specs list their own.
 
 A hint is given only when its test holds, since a wrong guess leads away from the fault.
 """
@@ -12,12 +12,12 @@ import numpy as np
 
 from refnet._util.dtypes import FLOAT_TYPES
 from refnet.testing.cases.case import Case
+from refnet.testing.numerics.distances import ratios
 from refnet.testing.numerics.passes import OUTPUT, is_gradient, map_outputs
 from refnet.testing.numerics.precision import Precision, is_float, largest, rounded
-from refnet.testing.numerics.reference import Expected, reference
-from refnet.testing.verdicts.comparison import ratios
+from refnet.testing.numerics.reference import Expected, Reference
 
-MOST = 0.95  # of the elements must agree with a slip's
+MOST = 0.95  # the share of the elements that must be what a bug would give
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,8 @@ class WrongResult:
     name: str
     result: np.ndarray  # as it was returned
     expected: Expected
+    # function(case, precision, backward) gives the reference for any other case.
+    expected_of: Callable[[Case, Precision, bool], Reference]
 
     @property
     def got(self) -> np.ndarray:
@@ -64,38 +66,36 @@ class WrongResult:
     def reference_for(self, case: Case, precision: Precision | None = None) -> Expected:
         if case.seed is not None:
             raise ValueError("the reference would draw another mask")
-        dy = case.dy if is_gradient(self.name) else None
-        stated = precision or self.precision
-        found = reference(case.build(), case.inputs, dy, stated, outputs=case.outputs, **case.mode)
+        found = self.expected_of(case, precision or self.precision, is_gradient(self.name))
         return found[self.name]
 
 
-class Slip(NamedTuple):
+class KnownBug(NamedTuple):
     hint: str  # what the test has shown, and the question to ask of the code
     explains: Callable[[WrongResult], bool]
 
 
-def gives(hint: str, formula: Callable[..., Any], tensor: str = OUTPUT) -> Slip:
-    """A slip that is made in `formula(layer, *arguments)`, which gets dy first for a gradient."""
+def gives(hint: str, formula: Callable[..., Any], tensor: str = OUTPUT) -> KnownBug:
+    """The bug in `formula(layer, *arguments)`, which gets dy first for a gradient."""
 
     def explains(failed: WrongResult) -> bool:
         return failed.name == tensor and failed.matches(formula(failed.layer, *failed.arguments))
 
-    return Slip(f"The result is that of {hint}", explains)
+    return KnownBug(f"The result is that of {hint}", explains)
 
 
-def other_options(name: str, *values: Any) -> Iterator[Slip]:
+def other_options(name: str, *values: Any) -> Iterator[KnownBug]:
     """The layer itself, with one option changed."""
 
-    def slip(value: Any) -> Slip:
+    def with_value(value: Any) -> KnownBug:
         def explains(failed: WrongResult) -> bool:
             case = replace(failed.case, options=failed.case.options | {name: value})
             return failed.matches(failed.reference_for(case).value)
 
         question = "is that meant? Then give it in the options"
-        return Slip(f"The result is that for {name}={value!r}: {question}.", explains)
+        return KnownBug(f"The result is that for {name}={value!r}: {question}.", explains)
 
-    return map(slip, values)
+    return map(with_value, values)
 
 
 def _overflows(failed: WrongResult) -> bool:
@@ -112,7 +112,7 @@ def _ignores_dy(failed: WrongResult) -> bool:
     return failed.matches(failed.reference_for(replace(failed.case, dy=ones)).value)
 
 
-def _stored_as(dtype: str) -> Slip:
+def _stored_as(dtype: str) -> KnownBug:
     def explains(failed: WrongResult) -> bool:
         narrow = FLOAT_TYPES[dtype].dtype
         is_narrow = np.array_equal(rounded(failed.got, narrow), failed.got, equal_nan=True)
@@ -120,18 +120,18 @@ def _stored_as(dtype: str) -> Slip:
             return False
         return failed.matches(rounded(failed.expected.value, narrow))
 
-    return Slip(
+    return KnownBug(
         f"The result is the right one rounded to {dtype}: is it stored so on the way?", explains
     )
 
 
-OVERFLOW = Slip(
+OVERFLOW = KnownBug(
     "Every wrong element is NaN or infinite, and comes from large inputs: does exp overflow, or "
     "something else, perhaps in a branch not taken?",
     _overflows,
 )
-GENERAL_SLIPS = [
+GENERAL_BUGS = [
     *map(_stored_as, ("bfloat16", "float16", "float32")),
-    Slip("The gradient is that for dy = 1: is dy left out?", _ignores_dy),
+    KnownBug("The gradient is that for dy = 1: is dy left out?", _ignores_dy),
     OVERFLOW,
 ]

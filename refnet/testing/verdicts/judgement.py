@@ -1,0 +1,69 @@
+"""Judging a result that may follow other conventions than refnet does."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from refnet.core.layer import Layer
+from refnet.testing.conventions import Amendment, CandidateRun, Convention
+from refnet.testing.numerics.reference import Reference
+from refnet.testing.operators import all_specs, optimizer_specs, spec_of
+from refnet.testing.verdicts.comparison import Comparison
+
+
+def differences() -> dict[str, str]:
+    """What each convention in any spec means, by its name."""
+    specs = (all_specs() | optimizer_specs()).values()
+    return {c.name: c.difference for spec in specs for c in spec.conventions}
+
+
+class Judgement(NamedTuple):
+    """How a run's results compare with the reference."""
+
+    conventions: tuple[str, ...]  # the fewest under which they pass; none if that does not help
+    strict: tuple[Comparison, ...]  # these fail if a convention is needed
+    lenient: tuple[Comparison, ...]  # these pass if a convention helps
+    expected: Reference  # by which `lenient` was judged
+
+
+def judge_with_conventions(
+    run: CandidateRun, expected: Reference, judge: Callable[[Reference], tuple[Comparison, ...]]
+) -> Judgement:
+    """Judge a run, and if it fails, look for the fewest conventions under which it passes.
+
+    If there are none, it is judged under all of them, so that only the true fault is reported.
+    """
+    wanted = expected
+    strict = amended = judge(expected)
+    if all(comparison.verdict != "FAILED" for comparison in strict):
+        return Judgement((), strict, strict, expected)
+    with np.errstate(all="ignore"):
+        amendments = _amendments_for(run)
+        for count in range(1, len(amendments) + 1):
+            for names in combinations(amendments, count):
+                wanted = expected
+                for name in names:
+                    wanted = amendments[name](wanted)
+                amended = judge(wanted)
+                if all(comparison.ok for comparison in amended):
+                    # A convention may accept zeros on purpose, so that is nothing to point out.
+                    lenient = tuple(replace(comparison, problem="") for comparison in amended)
+                    return Judgement(names, strict, lenient, wanted)
+    return Judgement((), amended, amended, wanted)
+
+
+def _amendments_for(run: CandidateRun) -> dict[str, Amendment]:
+    own = spec_of(run.layer).conventions
+    # These come first, because TAILS replaces every tolerance and would undo an earlier amendment.
+    shared = [c for c in _conventions_within(run.layer) if c.reaches_composites]
+    conventions = {convention.name: convention for convention in (*shared, *own)}
+    amendments = {name: convention.amendment(run) for name, convention in conventions.items()}
+    return {name: amend for name, amend in amendments.items() if amend is not None}
+
+
+def _conventions_within(layer: Layer) -> Iterator[Convention]:
+    for member in (layer, *layer._tree().layers.values()):
+        yield from spec_of(member).conventions
