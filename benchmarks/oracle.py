@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import torch
 
+from benchmarks.implementations import formulas, libraries
+from benchmarks.implementations.correct import VARIANTS
+from benchmarks.implementations.known_faults import ADAPTERS, KNOWN_FAULTS, by_library
 from refnet.testing import check_implementation, list_cases
-from tests.peers import formulas, libraries
-from tests.peers.known_faults import ADAPTERS, KNOWN_FAULTS, by_library
-from tests.testing.correct import VARIANTS
 
 SEED = 1  # the tests use 0
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import refnet
+from benchmarks.implementations import formulas, libraries
+from benchmarks.implementations.known_faults import KNOWN_FAULTS, is_wrong_by_hand, run_oracle
 from refnet.testing import assert_matches, check_implementation
 from tests.helpers import command
-from tests.peers import formulas, libraries
 from tests.peers.conftest import peer
-from tests.peers.known_faults import KNOWN_FAULTS, is_wrong_by_hand, run_oracle
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from tests.testing import correct as ok
-from tests.testing.correct import ROWS, F, max_of_rows, padded, pairwise
+from benchmarks.implementations import correct as ok
+from benchmarks.implementations.correct import ROWS, F, max_of_rows, padded, pairwise
 
 
 class Fault(NamedTuple):

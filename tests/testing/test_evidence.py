@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from benchmarks.implementations.correct import VARIANTS
 from refnet.testing import check_implementation
-from tests.testing.correct import VARIANTS
 from tests.testing.faults import FAULTS
 
 IN_A_PLAIN_RUN = [

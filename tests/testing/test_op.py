@@ -10,10 +10,10 @@ import pytest
 from ml_dtypes import bfloat16
 from scipy import special
 
+from benchmarks.implementations.correct import F
 from refnet.testing import Op, assert_matches, check_gradients, check_implementation, list_cases
 from tests.helpers import command, f32
 from tests.testing.attention import truncated
-from tests.testing.correct import F
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 

@@ -8,6 +8,8 @@ from ml_dtypes import bfloat16
 from scipy import special
 
 import refnet
+from benchmarks.implementations import correct
+from benchmarks.implementations.correct import F
 from refnet.testing import Op, assert_matches, check_implementation, list_cases
 from refnet.testing.numerics.precision import rounded, stated_precision
 from refnet.testing.operators import all_specs
@@ -15,9 +17,7 @@ from refnet.testing.verdicts.comparison import TOO_WIDE
 from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.outcomes import judge_case, with_useless_tolerances
 from tests.helpers import f32
-from tests.testing import correct
 from tests.testing.attention import flash, truncated
-from tests.testing.correct import F
 from tests.testing.shared import check, fast_dense
 
 CAUSAL = (("causal", True),)

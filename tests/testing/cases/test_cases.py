@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from benchmarks.implementations import correct
 from refnet.testing import check_implementation, check_parity, list_cases
 from refnet.testing.cases.kinds import KINDS, ON_REQUEST
 from refnet.testing.operators import all_specs
-from tests.testing import correct
 
 
 def as_candidate(case):

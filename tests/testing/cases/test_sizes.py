@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import special
 
+from benchmarks.implementations import correct
 from refnet.testing import check_implementation, list_cases
-from tests.testing import correct
 from tests.testing.attention import flash
 from tests.testing.shared import cases_of, check, fast_dense
 

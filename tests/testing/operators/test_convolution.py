@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from benchmarks.implementations.correct import F
 from refnet.testing import check_implementation, list_cases
-from tests.testing.correct import F
 from tests.testing.shared import check
 
 PADDED = (("padding", 1),)

@@ -9,9 +9,9 @@ import pytest
 from scipy import special
 
 import refnet
+from benchmarks.implementations import correct
+from benchmarks.implementations.correct import ROWS, F
 from refnet.testing import check_implementation, list_cases
-from tests.testing import correct
-from tests.testing.correct import ROWS, F
 from tests.testing.faults import FAULTS
 
 softmax, softmax_backward = correct.softmax()

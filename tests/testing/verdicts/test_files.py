@@ -12,9 +12,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.implementations import correct
 from refnet.testing.operators import all_specs
 from tests.helpers import ROOT, command, python
-from tests.testing import correct
 
 SMALL = ("--max-width", 2)
 CASE = "random-2x2"

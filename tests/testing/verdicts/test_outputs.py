@@ -6,11 +6,11 @@ from ml_dtypes import bfloat16
 from scipy import special
 
 import refnet
+from benchmarks.implementations import correct
+from benchmarks.implementations.correct import F
 from refnet.testing import assert_matches, check_implementation
 from tests.helpers import f32
-from tests.testing import correct
 from tests.testing.attention import flash
-from tests.testing.correct import F
 
 CE = "softmax_cross_entropy"
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 import refnet
+from benchmarks.implementations import libraries
 from refnet.testing import check_implementation
 from refnet.testing.numerics.precision import is_float
-from tests.helpers import run
-from tests.peers import libraries
 
 ADAPTERS = {
     "torch": libraries.pytorch,
@@ -31,7 +30,8 @@ class KnownFault(NamedTuple):
 
     def by_refnet(self):
         layer = self.layer.astype(float)
-        y, dinputs, grads = run(layer, *self.inputs, dy=self.dy)
+        y, cache = layer.forward(*self.inputs)
+        dinputs, grads = layer.backward(np.ones_like(y) if self.dy is None else self.dy, cache)
         return {"output": y, "d input 0": dinputs[0]}.get(self.tensor, grads.get(self.tensor[2:]))
 
 
