@@ -1,6 +1,6 @@
-"""The GPU architectures that kernels can be compiled for, and their limits of shared memory.
+"""The GPU architectures that kernels can be compiled for, and what a kernel needs of one.
 
-The figures are from "Technical Specifications per Compute Capability" in the CUDA C++ Programming
+The limits are from "Technical Specifications per Compute Capability" in the CUDA C++ Programming
 Guide.
 """
 
@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 KB = 1024
-DEFAULT_SHARED_BYTES = 48 * KB  # a kernel has to opt in to more, and the rest must be dynamic
+DEFAULT_SHARED_BYTES = 48 * KB  # a kernel has to opt in to more, which must be dynamic
 
 
 class Architecture(NamedTuple):
@@ -17,6 +17,12 @@ class Architecture(NamedTuple):
 
     def __str__(self) -> str:
         return f"sm_{self.cc[0]}{self.cc[1]}"
+
+
+class Resources(NamedTuple):
+    registers: int  # per thread
+    stack_bytes: int  # per thread: register spills, and local arrays that stayed in memory
+    shared_bytes: int  # per block, without the dynamic shared memory that a launch adds
 
 
 ARCHITECTURES = {
@@ -35,7 +41,7 @@ ARCHITECTURES = {
 
 
 def architecture(name: str | None = None) -> Architecture:
-    """The one that is named here, or else by REFNET_ARCH, or else sm_80."""
+    """The architecture of that name. With no name it is REFNET_ARCH, or else sm_80."""
     source = "REFNET_ARCH" if name is None else "arch"
     name = (os.environ.get("REFNET_ARCH") or "sm_80") if name is None else name
     if name not in ARCHITECTURES:

@@ -62,14 +62,18 @@ def enable_simulator() -> None:
 
 
 def restore_row_stack() -> None:
-    vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5, but numba-cuda looks it up
+    """numba-cuda looks up `np.row_stack`, which NumPy 2.5 removed.
+
+    The extras ask for an older NumPy, but pip forgets that when a later command upgrades it.
+    """
+    vars(np).setdefault("row_stack", np.vstack)
 
 
 @once
 def load_numba() -> None:
     """Import numba.cuda, and have it do the set-up that it leaves until the first `@cuda.jit`.
 
-    Numba guards neither against a second thread, nor against Ctrl-C.
+    That set-up breaks if a second thread enters it, or if Ctrl-C interrupts it.
     """
     restore_row_stack()
     from numba import cuda

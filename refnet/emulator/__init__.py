@@ -18,7 +18,7 @@ installation.py, numba_device/ and startup/ put all this in a GPU's place for an
 
 from refnet._util.import_hooks import when_imported
 from refnet._util.instrumentation import sanitize
-from refnet.compiler.numba.driverless import allow_signatures
+from refnet.compiler.numba.patches import allow_signatures
 from refnet.emulator.errors import KernelError
 from refnet.emulator.frontends import emulate
 from refnet.emulator.frontends.cuda_kernels import load_cuda

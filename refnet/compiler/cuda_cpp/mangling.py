@@ -9,7 +9,7 @@ _LENGTH = re.compile(r"L?(\d{1,4})")
 
 
 def qualified_name(symbol: str) -> str:
-    """With its namespaces, and without template arguments and parameters."""
+    """A symbol's name with its namespaces, and without template arguments and parameters."""
     is_nested = symbol.startswith("_ZN")
     names, position = [], 2 + is_nested
     while symbol.startswith("_Z") and (length := _LENGTH.match(symbol, position)):
@@ -25,7 +25,7 @@ def function_name(symbol: str) -> str:
 
 
 def variable_name(symbol: str) -> str:
-    """One that is declared in a function comes last, after the whole symbol of the function."""
+    """The symbol of a variable in a function is the function's symbol, and then its own name."""
     if not symbol.startswith("_ZZ"):
         return function_name(symbol)
     for length in re.finditer(r"E(\d{1,4})", symbol):

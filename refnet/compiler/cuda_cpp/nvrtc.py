@@ -1,4 +1,4 @@
-"""CUDA C++ to PTX through NVRTC, NVIDIA's run-time compiler, which needs no GPU or driver."""
+"""CUDA C++ to PTX through NVRTC, NVIDIA's run-time compiler, which needs no GPU."""
 
 import importlib.util
 from collections.abc import Sequence

@@ -14,8 +14,12 @@ arrays hold the type.
 from typing import Any
 
 from llvmlite import ir
-from numba.cuda import bf16, cgutils, cudaimpl, types  # noqa: F401 (our casts must follow bf16's)
+
+# Importing bf16 registers Numba's own conversions. They must come first, for ours to replace them.
+from numba.cuda import bf16, cgutils, types  # noqa: F401
 from numba.cuda.extending import lower_cast
+
+from refnet.compiler.numba import patches
 
 HALF, WORD, FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 NAN = 0x7FFF  # what CUDA's own conversions make of every NaN
@@ -68,14 +72,9 @@ def _round_once(context: Any, builder: Any, source: Any, target: Any, value: Any
 
 @lower_cast(types.IntegerLiteral, types.bfloat16)
 def _round_literal(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
-    """Numba's own keeps the wrong half of the float32, which makes 0 of every small integer."""
+    """Numba's own conversion keeps the wrong half of the float32, so small integers become 0."""
     value = context.cast(builder, value, source, types.int64)
     return context.cast(builder, value, types.int64, target)
 
 
-def _allocate(*args: Any, dtype: Any, original: Any = cudaimpl._generic_array, **rest: Any) -> Any:
-    """Numba refuses to allocate bfloat16. To LLVM it is 16 bits of integer, just as float16 is."""
-    return original(*args, dtype=types.float16 if dtype == types.bfloat16 else dtype, **rest)
-
-
-cudaimpl._generic_array = _allocate
+patches.allow_bfloat16_arrays()

@@ -10,19 +10,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from refnet._util.files import write_atomically
 from refnet.compiler.notices import announce
 from refnet.compiler.numba import toolchain
 from refnet.compiler.numba.cache_key import cache_key
+from refnet.compiler.numba.lock import compiler_lock
 
 
 def cache_folder() -> Path:
-    if folder := os.environ.get("REFNET_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "refnet"
+    return Path(os.environ.get("REFNET_CACHE_DIR") or user_cache_path("refnet", appauthor=False))
 
 
-@toolchain.compiler_lock()  # a thread that has waited here then finds the other one's file
+@compiler_lock()  # If two threads want one kernel, the second waits and then finds its file.
 def cached_ptx(
     kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int], checked: bool = False
 ) -> str:

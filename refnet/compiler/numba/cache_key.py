@@ -19,7 +19,7 @@ from refnet.compiler.numba import toolchain
 
 Constant = int | float | complex | str | bytes | np.generic
 
-# The code of these, and of the standard library, is settled by the versions in the key.
+# The key holds the versions of these packages and of Python, so it need not describe their code.
 PACKAGES = ("numba", "numba_cuda", "llvmlite", "numpy")
 
 
@@ -43,7 +43,8 @@ class _Walk:
     def describe(self, value: Any, names: tuple[str, ...], compiled: bool) -> Iterator[str]:
         """`names` are the attributes that the code may look up on the value.
 
-        `compiled` says whether Numba compiles that code, or calls it to generate code.
+        `compiled` is true if Numba compiles that code, and false if Numba calls it to generate
+        code, as it does an @intrinsic.
         """
         if value is None or isinstance(value, Constant):
             yield f"{type(value).__name__} {value!r} {value!s}"

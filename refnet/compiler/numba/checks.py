@@ -8,7 +8,6 @@ checks are written into the LLVM IR as comments, and only the checked variant un
 """
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 _MARK = "refnet: "
@@ -34,7 +33,8 @@ done:
 
 # Numba fills a local array with zeros, though it promises nothing of the contents.
 _ZERO_FILL = re.compile(r'store \[.*\] zeroinitializer, (\[.*\]\* %"_cudapy_lmem[^"]*").*')
-# Empty assembly that is given the array's address may do anything to it, for all that LLVM knows.
+# LLVM must assume that inline assembly, even if it is empty, writes to an array whose address it
+# gets. So the array stays in memory, where the sanitizer can see a read of it.
 _KEEP_IN_MEMORY = r'call void asm sideeffect "", "l,~{memory}"(\1)'
 
 
@@ -47,39 +47,13 @@ def with_checks(module: str) -> str:
     return module.replace(f"; {_MARK}", "") + _CHECK_INDEX
 
 
-class IndexMarker:
-    """Replacements for Numba's indexing. They turn its own bounds checks on, and take them over."""
-
-    def __init__(self) -> None:
-        self._indices: list[tuple[Any, Any, int]] = []
-
-    def do_boundscheck(
-        self, original: Any, context: Any, builder: Any, index: Any, size: Any, axis: int = 0
-    ) -> None:
-        self._indices.append((index, size, axis))
-
-    def basic_indexing(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """`a[i, j]`, and views such as `a[i, 1:]`."""
-        element, *view = original(*args, **options | {"boundscheck": True})
-        self._mark(args[1], element)
-        return element, *view
-
-    def get_item_pointer(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """Atomics and the like, which wrap the program's negative indices round here."""
-        if not options.get("wraparound"):
-            return original(*args, **options)
-        element = original(*args, **options | {"boundscheck": True})
-        self._mark(args[1], element)
-        return element
-
-    def _mark(self, builder: Any, element: Any) -> None:
-        line = f", !dbg {builder.debug_metadata.get_reference()}" if builder.debug_metadata else ""
-        for index, size, axis in self._indices:
-            address = f"%{builder.block.scope.register('refnet_element', deduplicate=True)}"
-            arguments = f"{_typed(index)}, {_typed(size)}, i32 {axis}, i8* {address}"
-            builder.comment(f"{_MARK}{address} = bitcast {_typed(element)} to i8*")
-            builder.comment(f"{_MARK}refnet_check_index({arguments}){line}")
-        self._indices.clear()
+def write_index_check(builder: Any, element: Any, index: Any, size: Any, axis: int) -> None:
+    """Write the check of one index as comments. `element` is the address that it leads to."""
+    line = f", !dbg {builder.debug_metadata.get_reference()}" if builder.debug_metadata else ""
+    address = f"%{builder.block.scope.register('refnet_element', deduplicate=True)}"
+    arguments = f"{_typed(index)}, {_typed(size)}, i32 {axis}, i8* {address}"
+    builder.comment(f"{_MARK}{address} = bitcast {_typed(element)} to i8*")
+    builder.comment(f"{_MARK}refnet_check_index({arguments}){line}")
 
 
 def _typed(value: Any) -> str:

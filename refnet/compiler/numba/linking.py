@@ -1,24 +1,19 @@
 """From the LLVM IR of a Numba kernel, and the files that it links, to code for an architecture.
 
-Numba does this with cuda.core, which wants a driver. NVVM, NVRTC and nvJitLink do not.
+Numba does this with cuda.core, which needs the CUDA driver. NVVM, NVRTC and nvJitLink do not.
 """
 
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from refnet.compiler.architectures import Resources
 from refnet.compiler.cuda_cpp.nvrtc import compile_source
+from refnet.compiler.numba.array_names import with_array_names
 from refnet.compiler.numba.checks import with_checks
-from refnet.compiler.numba.patches import with_array_names
 
 Library = Any  # Numba's CUDACodeLibrary
-
-
-class Resources(NamedTuple):
-    registers: int  # per thread
-    stack_bytes: int  # per thread: register spills, and local arrays that stayed in memory
-    shared_bytes: int  # per block, without the dynamic shared memory that a launch adds
 
 
 def ptx_modules(library: Library, cc: tuple[int, int], checked: bool) -> list[str]:
@@ -39,7 +34,7 @@ def resources(library: Library, cc: tuple[int, int]) -> Resources:
 
 
 def ptx_resources(ptx: str, kernel: str, cc: tuple[int, int]) -> Resources:
-    """The same for one kernel of a module of PTX."""
+    """What one kernel of a module of PTX needs on a GPU."""
     log = _link([], [ptx], cc, "-Xptxas=-v", "-verbose", "-no-cache")
     own_lines = re.search(rf"entry function '{re.escape(kernel)}'.*?Used .*?\n", log, re.DOTALL)
     return _resources_in(own_lines[0] if own_lines else log)
@@ -51,7 +46,8 @@ def _resources_in(log: str) -> Resources:
 
 
 def constant_bytes(library: Library, cc: tuple[int, int]) -> int:
-    return _largest(r"(\d+) bytes cmem\[3\]", _build_log(library, cc))  # bank 0 is the parameters'
+    """Constant arrays are in bank 3 of constant memory. Bank 0 holds the kernel's parameters."""
+    return _largest(r"(\d+) bytes cmem\[3\]", _build_log(library, cc))
 
 
 def _build_log(library: Library, cc: tuple[int, int]) -> str:
@@ -65,7 +61,7 @@ def _largest(pattern: str, log: str) -> int:
 
 
 def _run_nvvm(library: Library, modules: list[str], cc: tuple[int, int], **options: Any) -> bytes:
-    """Always optimised, even under debug=True."""
+    """Compile LLVM IR. It is always optimised, even under debug=True."""
     from numba.cuda.cudadrv import nvrtc, nvvm
 
     fastmath, arch = library._nvvm_options.get("fastmath", False), nvrtc.get_arch_option(*cc)
@@ -74,22 +70,27 @@ def _run_nvvm(library: Library, modules: list[str], cc: tuple[int, int], **optio
 
 
 def _with_lines_only(module: str) -> str:
-    """Along with lines Numba tracks variables, and on some large kernels NVVM then fails."""
+    """Drop the debug information on variables, with which NVVM fails on some large kernels."""
     module = re.sub(r'call void @"llvm\.dbg\..*', "", module)
     module = module.replace("emissionKind: FullDebug", "emissionKind: DebugDirectivesOnly")
-    module = re.sub(r"(?ms)^define [^\n]*!dbg (!\d+)\s.*?^\}", _with_places_of_nrt_calls, module)
+    module = re.sub(r"(?ms)^define [^\n]*!dbg (!\d+)\s.*?^\}", _with_lines_of_nrt_calls, module)
     # This flag must be declared as NVRTC declares it, or the two cannot be linked.
     return module.replace('i32 2, !"Debug Info Version"', 'i32 1, !"Debug Info Version"')
 
 
-def _with_places_of_nrt_calls(function: re.Match[str]) -> str:
+def _with_lines_of_nrt_calls(function: re.Match[str]) -> str:
     """LLVM can inline a call only if it has a line, and Numba gives some of its own none."""
-    unplaced = r'(?m)call .*@"NRT_\w+"\(.*\)$'
-    return re.sub(unplaced, rf"\g<0>, !dbg !DILocation(line: 0, scope: {function[1]})", function[0])
+    without_line = r'(?m)call .*@"NRT_\w+"\(.*\)$'
+    return re.sub(
+        without_line, rf"\g<0>, !dbg !DILocation(line: 0, scope: {function[1]})", function[0]
+    )
 
 
 def _linked_files(library: Library, cc: tuple[int, int]) -> tuple[list[bytes], list[str]]:
-    """As LTO IR and as PTX. Numba's own float16 and bfloat16 arithmetic is such a file, in C++."""
+    """The files that a kernel links: those that give LTO IR, and those that are PTX.
+
+    LTO is link-time optimisation. Numba's float16 and bfloat16 arithmetic is such a file, in C++.
+    """
     from numba.cuda import LTOIR, CUSource, LinkableCode, PTXSource
 
     ltoir, ptx = [], []
@@ -116,7 +117,7 @@ def _text(data: str | bytes) -> str:
 def compile_cuda(
     source: str, name: str, cc: tuple[int, int], output: Literal["PTX", "LTOIR"]
 ) -> bytes:
-    """C++ that may include Numba's headers."""
+    """Compile C++ that may include Numba's headers."""
     from numba import cuda
 
     numba_folder = Path(cuda.__file__).parent
@@ -131,7 +132,7 @@ def compile_cuda(
 
 
 def _link(ltoir: list[bytes], ptx: list[str], cc: tuple[int, int], *flags: str) -> str:
-    """Link-time optimisation. It gives the PTX if `-ptx` is among the flags, and else its log."""
+    """Link with nvJitLink. Return the PTX if `-ptx` is among the flags, and else the log."""
     from cuda.bindings import nvjitlink
 
     def read(size_of: Any, fill: Any) -> str:

@@ -1,126 +1,240 @@
-"""The changes to numba-cuda that let it compile for the emulator.
+"""Everything that refnet replaces in numba-cuda, and the functions that put it in force."""
 
-They let it do without a GPU, and keep the line numbers, the names of shared arrays and the indices
-that the sanitizer's messages and the profiler's tables need.
-"""
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
 
-import inspect
-import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
-from typing import Any
-
-from refnet.compiler.numba.checks import IndexMarker
-
-Function = Callable[..., Any]
-
-_in_place = threading.Event()
+from refnet._util.first_use import once
+from refnet.compiler import availability
+from refnet.compiler.architectures import architecture
+from refnet.compiler.numba import array_names, replacements
+from refnet.compiler.numba.lock import compiler_lock
+from refnet.compiler.numba.replacements import Compilation, compilation
+from refnet.compiler.patching import Function, Patch, apply
 
 
-@contextmanager
-def patched_numba(cc: tuple[int, int]) -> Iterator[None]:
-    """The caller must hold Numba's compiler lock, so that no two threads patch at once."""
-    from numba.cuda import cgutils, codegen, cudaimpl, debuginfo, dispatcher, lowering
-    from numba.cuda.np import arrayobj
-
-    def pretend_device(original: Function) -> Any:
-        """Numba compiles for the current GPU, and there may be none."""
-        return SimpleNamespace(compute_capability=cc)
-
-    if _in_place.is_set():  # a device function, inside the compilation of its caller
-        yield
-        return
-    marker = IndexMarker()
-    with ExitStack() as stack:
-        stack.callback(_in_place.clear)
-        _in_place.set()
-        for owner, name, replacement in (
-            (dispatcher, "get_current_device", pretend_device),
-            (dispatcher, "compile_cuda", _compile_with_lines),
-            (dispatcher._Kernel, "bind", _load_nothing),
-            (codegen.CUDACodeLibrary, "get_asm_str", _stop_at_llvm),
-            (lowering, "get_func_def_lineno", _line_of_definition),
-            (cudaimpl, "_get_unique_smem_id", _noting_the_name),
-            (debuginfo.CUDADIBuilder, "_di_subroutine_type", _without_types),
-            (dispatcher._Kernel, "maybe_link_nrt", _link_runtime),
-            (arrayobj, "basic_indexing", marker.basic_indexing),
-            (cgutils, "get_item_pointer", marker.get_item_pointer),
-            (cgutils, "do_boundscheck", marker.do_boundscheck),
-        ):
-            stack.enter_context(_replaced(owner, name, replacement))
-        yield
+class When(Enum):
+    COMPILING = auto()  # while a kernel is compiled for the emulator, and only in that thread
+    WITHOUT_GPU = auto()  # once the emulator is imported with no CUDA driver, or is installed
+    INSTALLED = auto()  # once `refnet run` or `install()` has put the emulator in a GPU's place
+    BFLOAT16 = auto()  # once refnet's kernels are imported, on a GPU too
 
 
-@contextmanager
-def _replaced(owner: object, name: str, replacement: Function) -> Iterator[None]:
-    """This thread's calls go to `replacement(original, ...)`. Other threads see no change."""
-    original, thread = getattr(owner, name), threading.get_ident()
+class Device(NamedTuple):
+    """The replacements that the emulator supplies, since this package may not import it."""
 
-    def dispatch(*args: Any, **options: Any) -> Any:
-        if threading.get_ident() == thread:
-            return replacement(original, *args, **options)
+    driver_function: Function
+    describe: Function
+    check_stream: Function
+    add_overload: Function
+    load: Function
+    linked_ptx: Function
+    launch: Function
+    allocate_nrt_counts: Function
+    launch_nrt_kernel: Function
+
+
+_device: Device | None = None
+
+
+def _from_device(name: str) -> Function:
+    return lambda *args, **options: getattr(_device, name)(*args, **options)
+
+
+def _compile_without_gpu(original: Function, /, *args: Any, **options: Any) -> Any:
+    with compiling(architecture().cc):
         return original(*args, **options)
 
-    try:
-        setattr(owner, name, dispatch)
-        yield
-    finally:
-        setattr(owner, name, original)
+
+PATCHES = (
+    Patch(
+        "numba.cuda.dispatcher:get_current_device",
+        replacements.target_device,
+        When.COMPILING,
+        "Numba compiles for the current GPU, and there may be none.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:_Kernel.bind",
+        replacements.load_nothing,
+        When.COMPILING,
+        "Numba would load the compiled kernel onto the GPU.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_asm_str",
+        replacements.stop_at_llvm,
+        When.COMPILING,
+        "Numba makes PTX here only to search it for calls of its helpers, which the IR has too.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:_Kernel.maybe_link_nrt",
+        replacements.link_nrt,
+        When.COMPILING,
+        "It searches for the declarations of PTX, and the row above gives it LLVM IR.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:compile_cuda",
+        replacements.compile_with_lines,
+        When.COMPILING,
+        "Messages and profiles need line numbers, whether or not the decorator asks for them.",
+    ),
+    Patch(
+        "numba.cuda.lowering:get_func_def_lineno",
+        replacements.line_of_definition,
+        When.COMPILING,
+        "Given line numbers, Numba warns of a kernel with no file, such as one typed at a prompt.",
+    ),
+    Patch(
+        "numba.cuda.debuginfo:CUDADIBuilder._di_subroutine_type",
+        replacements.omit_argument_types,
+        When.COMPILING,
+        "Along with line numbers Numba describes the types of arguments, and fails on some.",
+    ),
+    Patch(
+        "numba.cuda.cudaimpl:_get_unique_smem_id",
+        array_names.note_the_name,
+        When.COMPILING,
+        "Messages and profiles name shared arrays, which Numba only numbers.",
+    ),
+    Patch(
+        "numba.cuda.np.arrayobj:basic_indexing",
+        replacements.check_indexing,
+        When.COMPILING,
+        "The sanitizer checks each index of `a[i, j]`, and of views such as `a[i, 1:]`.",
+    ),
+    Patch(
+        "numba.cuda.cgutils:get_item_pointer",
+        replacements.check_item_pointer,
+        When.COMPILING,
+        "The sanitizer checks the indices of atomics too, which take this other path.",
+    ),
+    Patch(
+        "numba.cuda.cgutils:do_boundscheck",
+        replacements.note_index,
+        When.COMPILING,
+        "Numba's own check would stay in a device function that a GPU's kernels call as well.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:CUDADispatcher.compile",
+        _compile_without_gpu,
+        When.WITHOUT_GPU,
+        "Numba compiles a kernel that has a signature as it is defined, and asks for a GPU then.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:CUDADispatcher.compile_device",
+        _compile_without_gpu,
+        When.WITHOUT_GPU,
+        "It does the same with a device function that has a signature.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.driver:Driver._cuda_python_wrap_fn",
+        _from_device("driver_function"),
+        When.INSTALLED,
+        "Numba looks up each function of the CUDA driver here, by name.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.driver:ExperimentalDevice",
+        _from_device("describe"),
+        When.INSTALLED,
+        "This is cuda.core's Device, which calls the CUDA driver without going through Numba.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.driver:_to_core_stream",
+        _from_device("check_stream"),
+        When.INSTALLED,
+        "It makes one of cuda.core's streams, which needs the CUDA driver too.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:CUDADispatcher.add_overload",
+        _from_device("add_overload"),
+        When.INSTALLED,
+        "Messages name a kernel and its arguments, and Numba's own cache does not keep the names.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_cufunc",
+        _from_device("load"),
+        When.INSTALLED,
+        "Numba loads a kernel onto the GPU to learn its registers and its largest block.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_lto_ptx",
+        _from_device("linked_ptx"),
+        When.INSTALLED,
+        "Numba's own linking, for `inspect_lto_ptx`, fails on a kernel that has line numbers.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:_Kernel.launch",
+        _from_device("launch"),
+        When.INSTALLED,
+        "The emulator runs the kernel's PTX in the GPU's place.",
+    ),
+    Patch(
+        "numba.cuda.memory_management.nrt:_Runtime.allocate",
+        _from_device("allocate_nrt_counts"),
+        When.INSTALLED,
+        "Numba's runtime, NRT, loads machine code to learn how much memory its counts need.",
+    ),
+    Patch(
+        "numba.cuda.memory_management.nrt:_Runtime._single_thread_launch",
+        _from_device("launch_nrt_kernel"),
+        When.INSTALLED,
+        "NRT reads and resets those counts with that machine code, which the emulator cannot run.",
+    ),
+    Patch(
+        "numba.cuda.cudaimpl:_generic_array",
+        replacements.allocate_bfloat16,
+        When.BFLOAT16,
+        "Numba refuses to make a local or shared array of bfloat16.",
+    ),
+)
 
 
-def _compile_with_lines(original: Function, *args: Any, **flags: Any) -> Any:
-    """Every function gets line numbers, whether or not its decorator asks for them."""
-    return original(*args, **flags | {"lineinfo": not flags["debug"]})
+@contextmanager
+def compiling(cc: tuple[int, int]) -> Iterator[None]:
+    """Inside the block, this thread compiles for the emulator, and no other thread compiles."""
+    with compiler_lock():
+        if compilation.get(None):  # This is a device function, inside its caller's compilation.
+            yield
+            return
+        token = compilation.set(Compilation(cc, indices=[]))
+        try:
+            with apply(PATCHES, When.COMPILING, only_if=partial(compilation.get, None)):
+                yield
+        finally:
+            compilation.reset(token)
 
 
-def _line_of_definition(original: Function, function: Any) -> int:
-    """Numba warns if it finds no source, as for a kernel typed at a prompt. Ours need none."""
-    return original(function) or function.__code__.co_firstlineno + 1
+def allow_signatures() -> None:
+    """Let a kernel with a signature be defined on a machine that has no CUDA driver."""
+    from numba import cuda
+
+    if not availability.simulating() and cuda.cuda_error():
+        _always_compile_for_the_emulator()
 
 
-def _load_nothing(original: Function, kernel: Any) -> None:
-    """Numba would now load the kernel onto the GPU."""
+@once
+def _always_compile_for_the_emulator() -> None:
+    availability.restore_row_stack()
+    apply(PATCHES, When.WITHOUT_GPU)
 
 
-def _stop_at_llvm(original: Function, library: Any) -> str:
-    """Numba makes PTX here only to search it for calls of its helpers, which the IR has too."""
-    return library.get_llvm_str()
+@once
+def allow_bfloat16_arrays() -> None:
+    apply(PATCHES, When.BFLOAT16)
 
 
-def _without_types(original: Function, builder: Any, *args: Any) -> Any:
-    """Line numbers need no types of arguments, some of which Numba fails to describe."""
-    if builder.emission_kind == "FullDebug":
-        return original(builder, *args)
-    module = builder.module
-    return module.add_debug_info("DISubroutineType", {"types": module.add_metadata([])})
+def use_device(device: Device) -> None:
+    """From now on this is Numba's only device, in every thread. A later call exchanges it."""
+    global _device
+    from numba.cuda.cudadrv.driver import driver
 
-
-def _link_runtime(original: Function, kernel: Any, link: list[Any], context: Any, ir: str) -> None:
-    """Numba looks for calls of NRT, which allocates arrays in kernels, as PTX declares them."""
-    declarations = (f".extern .func {name}();" for name in re.findall(r'@"(NRT_\w+)"', ir))
-    original(kernel, link, context, "".join(declarations))
-
-
-def _noting_the_name(original: Function, prefix: str) -> str:
-    """Numba only numbers shared arrays. A comment says which variable each is being assigned to."""
-    symbol, frame = original(prefix), inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("inst"), "target"):
-        frame = frame.f_back
-    if frame and (variable := frame.f_locals["inst"].target.unversioned_name).isidentifier():
-        frame.f_locals["self"].builder.comment(f"{symbol} is {variable}")
-    return symbol
-
-
-def with_array_names(module: str) -> str:
-    """LLVM IR in which the symbols of shared arrays end in their names, in hexadecimal."""
-    for symbol, variable in re.findall(r"; (_cudapy_smem_\d+) is (\w+)", module):
-        module = module.replace(f'"{symbol}"', f'"{symbol}_{variable.encode().hex()}"')
-    return module
-
-
-def variable_of(symbol: str) -> str:
-    """The Python name of a shared array, from its symbol in the PTX; "" if that does not say."""
-    named = re.fullmatch(r"_cudapy_smem_\d+_([0-9a-f]*)", symbol)
-    return bytes.fromhex(named[1]).decode() if named else ""
+    if _device is None:
+        if driver.devices:
+            raise RuntimeError("Numba is already using a GPU. Call install() before it does")
+        _always_compile_for_the_emulator()
+        apply(PATCHES, When.INSTALLED)
+        # Numba's one Driver object remembers the real driver's functions, or that it found none.
+        vars(driver).clear()
+        vars(driver).update(devices={}, is_initialized=False, initialization_error=None, pid=None)
+    _device = device

@@ -3,29 +3,16 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from refnet._util.first_use import defer_interrupts
-from refnet.compiler.availability import load_numba
-from refnet.compiler.numba import checks, linking, patches
-from refnet.compiler.numba.linking import Resources
+from refnet.compiler.architectures import Resources
+from refnet.compiler.numba import linking, patches
+from refnet.compiler.numba.lock import compiler_lock
 
 COMPUTE_CAPABILITY = (7, 5)  # the oldest that CUDA 13 supports: a T4
-
-
-@contextmanager
-def compiler_lock() -> Iterator[None]:
-    """Numba's own re-entrant lock, which users' compilations also take, with Ctrl-C deferred."""
-    load_numba()
-    from numba.cuda.core.compiler_lock import global_compiler_lock
-
-    with defer_interrupts(), global_compiler_lock:
-        yield
 
 
 def is_kernel_type(cls: type) -> bool:
@@ -54,7 +41,7 @@ def type_of(argument: Any) -> Any:
 
 
 def spell(type_: Any) -> tuple[Any, ...]:
-    """A type in full. Its own name leaves out the fields of a named tuple."""
+    """Describe a type in full, since its `str` leaves out the fields of a named tuple."""
     members = [spell(member) for member in getattr(type_, "types", ())]
     return str(type_), list(getattr(type_, "fields", ())), members
 
@@ -70,12 +57,11 @@ def declared_signature(kernel: Any, types: tuple[Any, ...]) -> tuple[Any, ...]:
     return chosen.args
 
 
-@compiler_lock()
 def specialize(kernel: Any, signature: tuple[Any, ...], cc: tuple[int, int]) -> Any:
     """Numba's record of a kernel for one signature. Its `library` holds the LLVM IR."""
-    from numba.cuda.dispatcher import _Kernel
+    with patches.compiling(cc):
+        from numba.cuda.dispatcher import _Kernel
 
-    with patches.patched_numba(cc):
         return _Kernel(kernel.py_func, signature, **kernel.targetoptions)
 
 
@@ -107,6 +93,9 @@ def _installed() -> tuple[Any, ...]:
 
     packages = [metadata.version(name) for name in ("numba", "numba-cuda", "llvmlite", "numpy")]
     libdevice = hashlib.sha256(nvvm.LibDevice().get()).hexdigest()
-    files = (__file__, checks.__file__, linking.__file__, patches.__file__)
-    sources = [Path(file).read_bytes() for file in (*files, Path(__file__).parent / "bfloat16.py")]
-    return sys.version, packages, nvvm.NVVM().get_version(), libdevice, sources
+    return sys.version, packages, nvvm.NVVM().get_version(), libdevice, _own_sources()
+
+
+def _own_sources() -> list[bytes]:
+    """Every file of `refnet.compiler`, so that none that changes the PTX can be forgotten."""
+    return [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]

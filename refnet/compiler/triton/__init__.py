@@ -1,1 +1,7 @@
-"""From a Triton kernel to PTX, with no GPU. All use of Triton's internals is here."""
+"""From a Triton kernel to PTX, with no GPU.
+
+patches.py     the table of all that refnet replaces in Triton, and the replacements
+driver.py      the class through which Triton asks about a device, here one that is not a GPU
+arguments.py   checking the arguments of a launch, and matching them to the PTX's parameters
+resources.py   the registers and stack that a kernel needs
+"""

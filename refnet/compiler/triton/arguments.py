@@ -17,7 +17,7 @@ def bind(kernel: JITFunction, args: tuple[Any, ...], keywords: dict[str, Any]) -
     options = LAUNCH_OPTIONS.difference(kernel.arg_names)
     given = {name: value for name, value in keywords.items() if name not in options}
     try:
-        kernel.signature.bind_partial(*args, **given)  # a misspelt name explains a missing one
+        kernel.signature.bind_partial(*args, **given)  # Report a misspelt name first.
         bound = kernel.signature.bind(*args, **given)
     except TypeError as error:
         raise TypeError(f"{kernel.__name__}({', '.join(kernel.arg_names)}): {error}") from None
@@ -98,7 +98,7 @@ def _flatten(name: str, type_: Any, value: Any) -> Iterator[tuple[str, str, Any]
     if isinstance(type_, tuple):
         for i, item in enumerate(zip(type_, value, strict=True)):
             yield from _flatten(f"{name}[{i}]", *item)
-    elif type_.startswith("tensordesc"):  # as it is passed before sm_90, which has tensor maps
+    elif type_.startswith("tensordesc"):  # Without sm_90's tensor maps, its fields are passed.
         shape, strides = list(value.shape), list(value.strides)
         for part_type, parts in (
             ("*", [value.base]),
@@ -108,5 +108,5 @@ def _flatten(name: str, type_: Any, value: Any) -> Iterator[tuple[str, str, Any]
             ("i64", strides),
         ):
             yield from ((name, part_type, part) for part in parts)
-    elif type_ != "constexpr":  # as None is, and an integer that equals 1
+    elif type_ != "constexpr":  # Triton also makes a constexpr of None, and of the integer 1.
         yield name, type_, value.base if isinstance(value, TensorWrapper) else value

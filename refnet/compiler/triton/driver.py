@@ -1,4 +1,7 @@
-"""A driver for Triton whose device is not a GPU: whoever makes it says how to launch."""
+"""Triton reaches a device through a class that it calls a driver. This one has no GPU behind it.
+
+The emulator makes it, and gives it the functions that find an array and launch a kernel.
+"""
 
 import time
 from collections.abc import Callable
@@ -25,7 +28,7 @@ class Driver(DriverBase):
 
     @classmethod
     def is_active(cls) -> bool:
-        return False  # Triton is not to choose it of its own accord
+        return False  # so that Triton never chooses it unasked
 
     def get_current_target(self) -> GPUTarget:
         return target_for(self.arch.cc)

@@ -1,16 +1,15 @@
-"""The changes to Triton that send a launch to our driver, and leave the rest of its work alone.
+"""Everything that refnet replaces in Triton, so that a launch goes to the `Driver` of driver.py.
 
-Triton still specialises, compiles and caches each kernel, and runs its heuristics and hooks. Each
-replacement calls straight through to the original unless our driver is active in the calling
-thread, so launches on a real GPU can go on beside ours.
+Triton still specialises, compiles and caches each kernel, and runs its heuristics and hooks.
 """
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial, wraps
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,82 +22,38 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from refnet._util.first_use import once
-from refnet._util.tracebacks import hide_own_frames
-from refnet.compiler.triton import arguments as triton_arguments
-from refnet.compiler.triton import resources as triton_resources
+from refnet.compiler.patching import Function, Patch, apply
+from refnet.compiler.triton.arguments import bind, for_compiler, grid_sizes
 from refnet.compiler.triton.driver import MAX_THREADS, WARP, Driver
-
-Function = Callable[..., Any]
+from refnet.compiler.triton.resources import of_binary
 
 _in_this_thread: ContextVar[Driver | None] = ContextVar("triton_driver", default=None)
 
 
-@contextmanager
-def active(ours: Driver) -> Iterator[None]:
-    """Use the driver inside the block, in this thread alone."""
-    _patch()
-    token = _in_this_thread.set(ours)
-    try:
-        yield
-    finally:
-        _in_this_thread.reset(token)
-
-
-def set_active(ours: Driver) -> None:
-    """Use the driver from now on, in every thread."""
-    _patch()
-    driver.set_active(ours)
-
-
-@once
-def _patch() -> None:
-    if not isinstance(triton.language.sum, JITFunction):
-        raise RuntimeError(
-            "Triton was imported in interpreter mode, in which it compiles nothing. "
-            "Start again without TRITON_INTERPRET=1"
-        )
-    usual = DriverConfig.active.fget
-    DriverConfig.active = property(lambda config: _in_this_thread.get() or usual(config))
-    _replace(JITFunction, "run", _run)
-    _replace(Autotuner, "run", _run_without_benchmarks)
-    _replace(ASTSource, "hash", _hash_with_file)
-    _replace(CompiledKernel, "_init_handles", _load)
-
-
-def _replace(cls: type, name: str, replacement: Function) -> None:
-    original = getattr(cls, name)
-
-    @hide_own_frames
-    @wraps(original)
-    def dispatch(*args: Any, **options: Any) -> Any:
-        if isinstance(_in_this_thread.get() or driver._active, Driver):
-            return replacement(original, *args, **options)
-        return original(*args, **options)
-
-    setattr(cls, name, dispatch)
+def _active_driver(original: Function, config: DriverConfig) -> Any:
+    return _in_this_thread.get() or original(config)
 
 
 def _run(
     original: Function, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **keywords: Any
 ) -> CompiledKernel:
     """Triton compiles for the arrays' addresses on our device, and the launch gets the arrays."""
-    arguments = triton_arguments.bind(kernel, args, keywords)
+    arguments = bind(kernel, args, keywords)
     if (device := driver.active.get_current_device()) not in kernel.device_caches:
         *caches, binder = kernel.create_binder()
         kernel.device_caches[device] = *caches, partial(_specialise, kernel, binder)
     compiled = original(kernel, *args, grid=None, warmup=True, **keywords)
     if not warmup:
-        compiled[triton_arguments.grid_sizes(grid, arguments)](*arguments.values())
+        compiled[grid_sizes(grid, arguments)](*arguments.values())
     return compiled
 
 
 def _specialise(kernel: JITFunction, binder: Function, /, *args: Any, **keywords: Any) -> Any:
-    args, keywords = triton_arguments.for_compiler(kernel, args, keywords, driver.active.pointer)
+    args, keywords = for_compiler(kernel, args, keywords, driver.active.pointer)
     return binder(*args, **keywords)
 
 
 def _hash_with_file(original: Function, source: ASTSource) -> str:
-    """Triton's cache ignores a file's name, so a moved kernel's errors would give the old one."""
     return f"{original(source)}-{source.fn.fn.__code__.co_filename}"
 
 
@@ -112,7 +67,7 @@ def _load(original: Function, compiled: CompiledKernel) -> None:
     ):
         if needed > limit:
             raise OutOfResources(needed, limit, what)
-    used = triton_resources.of_binary(compiled)
+    used = of_binary(compiled)
     compiled.n_regs, compiled.n_spills = used.registers, used.stack_bytes // 4
     compiled._run = partial(_launch, compiled)
 
@@ -152,7 +107,7 @@ def _run_without_benchmarks(
     if not autotuner.user_defined_pre_hook:
         ours.pre_hook = partial(_reset_to_zero, autotuner.reset_to_zero)
     compiled = original(ours, *args, **keywords)
-    autotuner.best_config = ours.best_config  # programs read it, and Triton does not
+    autotuner.best_config = ours.best_config  # for programs that print it
     return compiled
 
 
@@ -161,3 +116,74 @@ def _reset_to_zero(names: list[str], arguments: dict[str, Any], reset_only: bool
     for name in names:
         if pointer := driver.active.pointer(name, arguments[name]):
             pointer.array[...] = 0
+
+
+class When(Enum):
+    # From the first emulated launch on, but only in threads whose active driver is ours. So other
+    # threads can go on launching on a real GPU.
+    EMULATING = auto()
+
+
+PATCHES = (
+    Patch(
+        "triton.runtime.driver:DriverConfig.active",
+        _active_driver,
+        When.EMULATING,
+        "Triton has one active driver for the whole process, and `emulate` needs one for a thread.",
+    ),
+    Patch(
+        "triton.runtime.jit:JITFunction.run",
+        _run,
+        When.EMULATING,
+        "Triton's compiler takes only tensors, and its errors about arguments name no kernel.",
+    ),
+    Patch(
+        "triton.runtime.autotuner:Autotuner.run",
+        _run_without_benchmarks,
+        When.EMULATING,
+        "Timing each config on the emulator would be slow, and would say nothing of a GPU.",
+    ),
+    Patch(
+        "triton.compiler.compiler:ASTSource.hash",
+        _hash_with_file,
+        When.EMULATING,
+        "Triton's cache ignores a file's name, so a moved kernel's errors would give the old one.",
+    ),
+    Patch(
+        "triton.compiler.compiler:CompiledKernel._init_handles",
+        _load,
+        When.EMULATING,
+        "Triton would load the compiled kernel onto the GPU.",
+    ),
+)
+
+
+@contextmanager
+def active(ours: Driver) -> Iterator[None]:
+    """Use the driver inside the block, in this thread alone."""
+    _patch()
+    token = _in_this_thread.set(ours)
+    try:
+        yield
+    finally:
+        _in_this_thread.reset(token)
+
+
+def set_active(ours: Driver) -> None:
+    """Use the driver from now on, in every thread."""
+    _patch()
+    driver.set_active(ours)
+
+
+@once
+def _patch() -> None:
+    if not isinstance(triton.language.sum, JITFunction):
+        raise RuntimeError(
+            "Triton was imported in interpreter mode, in which it compiles nothing. "
+            "Start again without TRITON_INTERPRET=1"
+        )
+    apply(PATCHES, When.EMULATING, only_if=_is_emulating)
+
+
+def _is_emulating() -> bool:
+    return isinstance(_in_this_thread.get() or driver._active, Driver)

@@ -7,7 +7,7 @@ from tempfile import NamedTemporaryFile
 import triton
 from triton.compiler.compiler import CompiledKernel
 
-from refnet.compiler.numba.toolchain import Resources
+from refnet.compiler.architectures import Resources
 from refnet.compiler.triton.driver import target_for
 
 
@@ -18,7 +18,7 @@ def of_binary(compiled: CompiledKernel) -> Resources:
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-    return Resources(int(registers), int(stack), 0)  # all of Triton's shared memory is dynamic
+    return Resources(int(registers), int(stack), shared_bytes=0)  # Triton's is all dynamic.
 
 
 def built_for(compiled: CompiledKernel, cc: tuple[int, int]) -> Resources:

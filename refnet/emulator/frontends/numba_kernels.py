@@ -12,9 +12,10 @@ import numpy as np
 from refnet._util.instrumentation import profiles
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture
 from refnet.compiler.numba import linking, toolchain
+from refnet.compiler.numba.array_names import variable_of
 from refnet.compiler.numba.cache import cached_ptx
 from refnet.compiler.numba.cache_key import cache_key
-from refnet.compiler.numba.patches import variable_of
+from refnet.compiler.numba.lock import compiler_lock
 from refnet.emulator.errors import prefixed
 from refnet.emulator.frontends.numba_arguments import ToArray, marshal, on_host
 from refnet.emulator.ptx.parser import parse
@@ -73,7 +74,7 @@ def _launch(
 ) -> None:
     key = kernel, _type_key(args), options.arch, checked
     if key not in _by_arguments:
-        with toolchain.compiler_lock():
+        with compiler_lock():
             types = toolchain.declared_signature(kernel, tuple(map(toolchain.type_of, args)))
             _by_arguments[key] = _compile(kernel, types, options.arch, checked)
     compiled = _by_arguments[key]
@@ -103,7 +104,7 @@ def load(
     function: Callable[..., None], overload: Any, arch: Architecture, checked: bool
 ) -> NumbaKernel:
     """Finish what Numba has compiled as far as LLVM IR."""
-    with toolchain.compiler_lock():
+    with compiler_lock():
         modules = linking.ptx_modules(overload.library, arch.cc, checked)
     resources = partial(linking.resources, overload.library)
     return _parse(function, modules, overload.argument_types, resources, overload)

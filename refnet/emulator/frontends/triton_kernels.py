@@ -39,16 +39,16 @@ def launch(kernel: Any, options: Options, grid: Any, /, *args: Any, **keywords: 
 
 def emulating(options: Options) -> AbstractContextManager[None]:
     """Inside the block, this thread's launches of Triton kernels go to the emulator."""
-    from refnet.compiler.triton import patches as triton_patches
+    from refnet.compiler.triton import patches
 
-    return triton_patches.active(_driver(options))
+    return patches.active(_driver(options))
 
 
 def install(options: Options) -> None:
     """From now on every launch of a Triton kernel goes to the emulator, in every thread."""
-    from refnet.compiler.triton import patches as triton_patches
+    from refnet.compiler.triton import patches
 
-    triton_patches.set_active(_driver(options))
+    patches.set_active(_driver(options))
 
 
 def turn_interpreter_off() -> None:

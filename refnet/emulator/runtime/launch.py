@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet._util.instrumentation import profiles
-from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture
-from refnet.compiler.numba.toolchain import Resources
+from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture, Resources
 from refnet.emulator.codegen.calls import GRID_BARRIER
 from refnet.emulator.errors import KernelError, prefixed
 from refnet.emulator.ptx.program import Program

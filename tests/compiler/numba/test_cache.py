@@ -1,8 +1,10 @@
 import functools
 import importlib.util
 import math
+import shutil
 import sys
 from collections import namedtuple
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from numba import cuda
 
 from refnet.compiler.numba import toolchain
+from refnet.compiler.numba.cache import cache_folder
 from refnet.compiler.numba.cache_key import cache_key
 from refnet.emulator import emulate
 
@@ -61,6 +64,33 @@ def test_another_toolchain_compiles_again(compilations, monkeypatch):
     monkeypatch.setattr(toolchain, "_installed", lambda: ("newer",))
     result_of()
     assert len(compilations) == 2
+
+
+@pytest.mark.parametrize(
+    "file", ["patching.py", "numba/replacements.py", "numba/bfloat16.py", "cuda_cpp/nvrtc.py"]
+)
+def test_an_edit_to_refnets_compiler_changes_the_key(file, tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(toolchain.__file__).parents[1], tmp_path / "compiler")
+    monkeypatch.setattr(toolchain, "__file__", str(copy / "numba" / "toolchain.py"))
+    monkeypatch.setattr(toolchain, "_installed", toolchain._installed.__wrapped__)
+    kernel = cuda.jit(lambda: None)
+    before = cache_key(kernel, ())
+    assert cache_key(kernel, ()) == before
+    with (copy / file).open("a") as source:
+        source.write("edited = True\n")
+    assert cache_key(kernel, ()) != before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other usual folders")
+def test_the_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    monkeypatch.setenv("REFNET_CACHE_DIR", "")
+    assert cache_folder() == tmp_path / ".cache" / "refnet"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache_folder() == tmp_path / "xdg" / "refnet"
+    monkeypatch.setenv("REFNET_CACHE_DIR", str(tmp_path / "mine"))
+    assert cache_folder() == tmp_path / "mine"
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b"", bytes.swapcase])

@@ -13,6 +13,7 @@ from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 
 from refnet.compiler.numba import gpu, toolchain
+from refnet.compiler.numba.lock import compiler_lock
 from refnet.cuda import kernel_tools
 
 
@@ -30,7 +31,7 @@ def test_another_thread_sees_no_patch_and_waits_to_compile(monkeypatch):
     toolchain.compile_to_ptx(cuda.jit(lambda: None), ())  # whose imports may add filters
     filters = list(warnings.filters)
     monkeypatch.setattr(nvvm, "compile_ir", look_from_another_thread)
-    with toolchain.compiler_lock():
+    with compiler_lock():
         toolchain.compile_to_ptx(cuda.jit(lambda: None), ())
         seen.append("refnet")
     users_compilation.join()

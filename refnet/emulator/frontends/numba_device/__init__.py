@@ -1,7 +1,7 @@
 """A device for Numba that is the emulator, so that an unchanged program runs without a GPU.
 
 Numba's dispatcher, device arrays, streams, ufuncs and so on all run as they are. Only what lies
-beneath them is replaced:
+beneath them is replaced, as the table in `refnet/compiler/numba/patches.py` lists:
 
 memory.py              device memory, which is the host's
 driver.py              the CUDA driver API as far as Numba uses it, and the device's attributes
@@ -9,41 +9,29 @@ kernels.py             loading and launching a kernel
 allocation_counts.py   the statistics of allocations inside kernels
 """
 
+from functools import partial
+
 from refnet.compiler import availability
-from refnet.compiler.numba import driverless
-from refnet.emulator.frontends.numba_device import allocation_counts, kernels
-from refnet.emulator.frontends.numba_device.driver import Device, Driver
+from refnet.compiler.numba import patches
+from refnet.emulator.frontends.numba_device import allocation_counts, driver, kernels
 from refnet.emulator.runtime.launch import Options
+
+_DRIVER = driver.Driver()  # Its contexts and events must outlast a second call of `install`.
 
 
 def install(options: Options) -> None:
-    """numba.cuda has been imported. A later call changes only the options."""
+    """Call this once numba.cuda has been imported. A later call changes only the options."""
     if reason := availability.why_no_compiler():
         raise RuntimeError(f"the emulator runs compiled kernels, but {reason}")
-    from numba.cuda import codegen, dispatcher
-    from numba.cuda.cudadrv import driver
-    from numba.cuda.memory_management import rtsys
-
-    if driver.ExperimentalDevice is not Device:
-        if driver.driver.devices:
-            raise RuntimeError("Numba is already using a GPU. Call install() before it does")
-        # Numba's Driver binds each call of the API by name, when it is first made.
-        vars(driver.driver).clear()
-        vars(driver.driver).update(
-            devices={},
-            is_initialized=False,
-            initialization_error=None,
-            pid=None,
-            _cuda_python_wrap_fn=Driver().function_named,
-        )
-        driver.ExperimentalDevice = Device
-        driver._to_core_stream = kernels.checked_stream
-        driverless.compile_for_the_emulator()
-        dispatcher.CUDADispatcher.add_overload = kernels.noting_the_function(
-            dispatcher.CUDADispatcher.add_overload
-        )
-        codegen.CUDACodeLibrary.get_cufunc = lambda library: kernels.Function(library)
-        codegen.CUDACodeLibrary.get_lto_ptx = kernels.linked_ptx
-        type(rtsys).allocate = allocation_counts.allocate
-        type(rtsys)._single_thread_launch = allocation_counts.launch
-    dispatcher._Kernel.launch = kernels.launcher(options)
+    device = patches.Device(
+        driver_function=lambda original, numbas_driver, name: _DRIVER.function_named(name),
+        describe=lambda original, number: driver.Device(number),
+        check_stream=kernels.check_stream,
+        add_overload=kernels.add_overload,
+        load=lambda original, library: kernels.LoadedFunction(library),
+        linked_ptx=kernels.linked_ptx,
+        launch=partial(kernels.launch, options),
+        allocate_nrt_counts=allocation_counts.allocate,
+        launch_nrt_kernel=allocation_counts.launch,
+    )
+    patches.use_device(device)

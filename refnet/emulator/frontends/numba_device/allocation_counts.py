@@ -12,6 +12,7 @@ import numpy as np
 
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, architecture
 from refnet.compiler.numba import linking
+from refnet.compiler.patching import Function
 from refnet.emulator.frontends.numba_device import memory as device_memory
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
@@ -20,13 +21,20 @@ from refnet.emulator.runtime.memory import Memory
 SIZE = 64  # in bytes, which is room for a flag and four counts
 
 
-def allocate(runtime: Any, stream: Any = None) -> None:
+def allocate(original: Function, runtime: Any, stream: Any = None) -> None:
     from numba import cuda
 
     runtime._memsys = cuda.to_device(np.zeros(SIZE, np.int8))
 
 
-def launch(runtime: Any, module: Any, stream: Any, name: str, pointers: Sequence[Any] = ()) -> None:
+def launch(
+    original: Function,
+    runtime: Any,
+    module: Any,
+    stream: Any,
+    name: str,
+    pointers: Sequence[Any] = (),
+) -> None:
     kernel, memory = _kernel(name), Memory()
     share_with(kernel, runtime, memory)
     addresses = [memory.add_argument("", device_memory.device_bytes(p.value)) for p in pointers]

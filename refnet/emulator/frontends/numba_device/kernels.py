@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from refnet._util.tracebacks import hide_own_frames
 from refnet.compiler.architectures import architecture
 from refnet.compiler.numba import linking
+from refnet.compiler.patching import Function
 from refnet.emulator.frontends import numba_kernels
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.numba_device import allocation_counts
@@ -22,25 +22,24 @@ from refnet.emulator.runtime.memory import Memory
 _one_at_a_time = threading.RLock()  # two threads' kernels may update the same array atomically
 
 
-def noting_the_function(add_overload: Callable[..., None]) -> Callable[..., None]:
-    """Messages name a kernel and its arguments, which one from Numba's own cache has forgotten."""
-
-    def add(dispatcher: Any, overload: Any, types: tuple[Any, ...]) -> None:
-        overload.py_func = dispatcher.py_func
-        add_overload(dispatcher, overload, types)
-
-    return add
+def add_overload(original: Function, dispatcher: Any, overload: Any, types: Any) -> None:
+    """An overload is a kernel compiled for one signature. Give it its Python function."""
+    overload.py_func = dispatcher.py_func
+    original(dispatcher, overload, types)
 
 
-def launcher(options: Options) -> Callable[..., None]:
-    """What takes the place of `_Kernel.launch`."""
-
-    @hide_own_frames
-    def launch(overload: Any, args: Any, grid: Any, block: Any, stream: Any, shared: int) -> None:
-        with _one_at_a_time:
-            _launch(overload, args, (grid, block, stream, shared), options)
-
-    return launch
+def launch(
+    options: Options,
+    original: Function,
+    overload: Any,
+    args: tuple[Any, ...],
+    grid: Any,
+    block: Any,
+    stream: Any,
+    shared_bytes: int,
+) -> None:
+    with _one_at_a_time:
+        _launch(overload, args, (grid, block, stream, shared_bytes), options)
 
 
 def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: Options) -> None:
@@ -93,8 +92,7 @@ def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray
     return device_memory.as_numpy(array)
 
 
-def checked_stream(stream: Any) -> Any:
-    """Numba would make one of cuda.core's streams, which needs the driver."""
+def check_stream(original: Function, stream: Any) -> Any:
     from numba import cuda
 
     if not stream:
@@ -104,12 +102,11 @@ def checked_stream(stream: Any) -> Any:
     return stream
 
 
-def linked_ptx(library: linking.Library, cc: tuple[int, int]) -> str:
-    """For `inspect_lto_ptx`. Numba's own linking fails on a kernel that has line numbers."""
+def linked_ptx(original: Function, library: linking.Library, cc: tuple[int, int]) -> str:
     return linking.ptx_modules(library, cc, checked=False)[0]
 
 
-class Function:
+class LoadedFunction:
     """What Numba asks of a kernel that is loaded, for `forall`, `get_regs_per_thread` and so on."""
 
     handle = None

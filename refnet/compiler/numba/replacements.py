@@ -1,0 +1,93 @@
+"""Functions that take the place of numba-cuda's. The table in `patches.py` says where and why."""
+
+import re
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from refnet.compiler.numba.checks import write_index_check
+from refnet.compiler.patching import Function
+
+
+class Compilation(NamedTuple):
+    cc: tuple[int, int]  # the compute capability to compile for
+    indices: list[tuple[Any, Any, int]]  # of the element being located, each with its size and axis
+
+
+compilation: ContextVar[Compilation] = ContextVar("compilation")  # the one in this thread, if any
+
+
+def target_device(original: Function) -> Any:
+    return SimpleNamespace(compute_capability=compilation.get().cc)
+
+
+def load_nothing(original: Function, kernel: Any) -> None:
+    pass
+
+
+def stop_at_llvm(original: Function, library: Any) -> str:
+    return library.get_llvm_str()
+
+
+def link_nrt(original: Function, kernel: Any, link: list[Any], context: Any, ir: str) -> None:
+    """NRT is Numba's runtime, which allocates arrays in kernels. Declare its calls as PTX would."""
+    declarations = (f".extern .func {name}();" for name in re.findall(r'@"(NRT_\w+)"', ir))
+    original(kernel, link, context, "".join(declarations))
+
+
+def compile_with_lines(original: Function, *args: Any, **flags: Any) -> Any:
+    """debug=True gives line numbers and more, which lineinfo=True would cut down to the lines."""
+    return original(*args, **flags | {"lineinfo": not flags["debug"]})
+
+
+def line_of_definition(original: Function, function: Any) -> int:
+    return original(function) or function.__code__.co_firstlineno + 1
+
+
+def omit_argument_types(original: Function, builder: Any, *args: Any) -> Any:
+    if builder.emission_kind == "FullDebug":
+        return original(builder, *args)
+    module = builder.module
+    return module.add_debug_info("DISubroutineType", {"types": module.add_metadata([])})
+
+
+def allocate_bfloat16(original: Function, *args: Any, dtype: Any, **options: Any) -> Any:
+    """To LLVM a bfloat16 is a 16-bit integer, just as a float16 is."""
+    from numba.cuda import types
+
+    return original(*args, dtype=types.float16 if dtype == types.bfloat16 else dtype, **options)
+
+
+# The next three turn Numba's bounds checks on, and write those of `checks.py` in their place.
+
+
+def note_index(
+    original: Function, context: Any, builder: Any, index: Any, size: Any, axis: int = 0
+) -> None:
+    compilation.get().indices.append((index, size, axis))
+
+
+def check_indexing(
+    original: Function, context: Any, builder: Any, *args: Any, **options: Any
+) -> Any:
+    element, *view = original(context, builder, *args, **options | {"boundscheck": True})
+    _write_checks(builder, element)
+    return element, *view
+
+
+def check_item_pointer(
+    original: Function, context: Any, builder: Any, *args: Any, **options: Any
+) -> Any:
+    """Numba asks for `wraparound` only where an index is the program's, and so may be negative."""
+    if not options.get("wraparound"):
+        return original(context, builder, *args, **options)
+    element = original(context, builder, *args, **options | {"boundscheck": True})
+    _write_checks(builder, element)
+    return element
+
+
+def _write_checks(builder: Any, element: Any) -> None:
+    indices = compilation.get().indices
+    for index, size, axis in indices:
+        write_index_check(builder, element, index, size, axis)
+    indices.clear()
