@@ -1,8 +1,12 @@
-"""A table for a terminal or a notebook. Its cells may hold users' text, and that stays text."""
+"""Showing users' text in a terminal or a notebook, alone or in a table, so that it stays text."""
 
 import html
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+# Control characters but for tab and newline, and those that change the direction of the text.
+_OBEYED_BY_TERMINALS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Table(NamedTuple):
@@ -30,5 +34,11 @@ class Table(NamedTuple):
         return table + tags("p", self.notes) + (code and f"<pre>{code}</pre>")
 
 
+def without_escapes(text: str) -> str:
+    """For running text. Spell out the characters that a terminal would obey, and keep the rest."""
+    return _OBEYED_BY_TERMINALS.sub(lambda match: printable(match[0]), text)
+
+
 def printable(text: str) -> str:
+    """For a name or a cell. Spell out every character that does not show, newlines included."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

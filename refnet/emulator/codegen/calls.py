@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from refnet._util.tables import printable
+from refnet._util.tables import printable, without_escapes
 from refnet.emulator.codegen.addressing import Address, write
 from refnet.emulator.codegen.operands import Step, operands_of, unknown
 from refnet.emulator.errors import Fault, LoadError
@@ -34,7 +34,10 @@ def _string(lanes: Lanes, lane: int, address: int) -> str:
 
 
 def _printf(lanes: Lanes, lane: int, template: int, arguments: int) -> int:
-    """The arguments lie one after another in a buffer, each aligned to its size."""
+    """Numba's print and Triton's device_print come here too.
+
+    The arguments lie one after another in a buffer, each aligned to its size.
+    """
     offset = taken = 0
 
     def take(code: str) -> int | float:
@@ -70,7 +73,8 @@ def _printf(lanes: Lanes, lane: int, template: int, arguments: int) -> int:
         is_negative = kind in "di" and value >= 256**size // 2
         return (spec + kind) % (value - is_negative * 256**size)
 
-    sys.stdout.write(_CONVERSION.sub(convert, _string(lanes, lane, template)))
+    text = _CONVERSION.sub(convert, _string(lanes, lane, template))
+    sys.stdout.write(without_escapes(text))
     return taken
 
 

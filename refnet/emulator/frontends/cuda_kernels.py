@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from refnet._util.tables import printable
 from refnet.compiler.architectures import Architecture, architecture
 from refnet.compiler.cuda_cpp import nvrtc
 from refnet.compiler.cuda_cpp.mangling import function_name, qualified_name
@@ -125,7 +124,7 @@ def _compile(
     try:
         ptx = nvrtc.compile_source(code, file_name, flags).code
     except nvrtc.CompileError as error:
-        raise _with_log("the source does not compile", error) from None
+        raise LoadError(f"the source does not compile:\n{error}") from None
     compiled = list(map(qualified_name, kernels_of([read_module(ptx.decode())])))
     templates = [own for own in declared if own not in map(_unqualified, compiled)]
     known = list(dict.fromkeys(templates + compiled))
@@ -137,17 +136,12 @@ def _compile(
             "A template needs its arguments, as in 'reduce<float, 256>', "
             "and an overload its type, as in '(void (*)(float*)) scale'"
         )
-        raise _with_log(f"{name!r} does not compile as one kernel. {advice}", failure)
+        raise LoadError(f"{name!r} does not compile as one kernel. {advice}:\n{failure}")
     raise no_such_kernel(name, known)
 
 
 def _unqualified(name: str) -> str:
     return name.partition("<")[0].rpartition("::")[2].strip()
-
-
-def _with_log(problem: str, error: nvrtc.CompileError) -> LoadError:
-    lines = str(error).expandtabs().splitlines()
-    return LoadError("\n".join([f"{problem}:", *map(printable, lines)]))
 
 
 def _parameter_names(declaration: str, count: int) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet._util.instrumentation import profiles
+from refnet._util.tables import printable, without_escapes
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture
 from refnet.compiler.numba import linking, toolchain
 from refnet.compiler.numba.array_names import variable_of
@@ -104,7 +105,7 @@ def load(
     function: Callable[..., None], overload: Any, arch: Architecture, checked: bool
 ) -> NumbaKernel:
     """Finish what Numba has compiled as far as LLVM IR."""
-    with compiler_lock():
+    with compiler_lock(), prefixed(f"kernel {function.__qualname__}"):
         modules = linking.ptx_modules(overload.library, arch.cc, checked)
     resources = partial(linking.resources, overload.library)
     return _parse(function, modules, overload.argument_types, resources, overload)
@@ -130,7 +131,8 @@ def _parse(
 def parameter_names(function: Callable[..., None], count: int) -> list[str]:
     names = list(inspect.signature(function).parameters)
     if count != len(names):
-        raise TypeError(f"{function.__qualname__} takes {len(names)} arguments, not {count}")
+        name = printable(function.__qualname__)
+        raise TypeError(f"{name} takes {len(names)} arguments, not {count}")
     return names
 
 
@@ -151,4 +153,5 @@ def _raise_exception(overload: Any, variables: dict[str, np.ndarray]) -> None:
     if place:
         function, file, line = place
         prefix = f"In function {function!r}, file {os.path.abspath(file)}, line {line}, {prefix}"
-    raise exception(f"{prefix}: {args[0]}", *args[1:]) if args else exception(prefix)
+    message = f"{prefix}: {args[0]}" if args else prefix
+    raise exception(without_escapes(message), *args[1:])

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refnet._util.tables import printable
 from refnet.compiler.architectures import ARCHITECTURES, Architecture, architecture
 from refnet.compiler.cuda_cpp.mangling import function_name, variable_name
 from refnet.compiler.numba import linking
@@ -93,7 +94,7 @@ def read_source(caller: str, source: Any, suffix: str) -> bytes:
 def compiled_kernel(ptx: str, program: Program, name: str) -> CompiledKernel:
     return CompiledKernel(
         program,
-        name=name,
+        name=printable(name),
         title=name,
         max_shared_bytes=None,
         resources=partial(linking.ptx_resources, ptx, program.name),

@@ -12,6 +12,7 @@ import numpy as np
 from refnet.compiler.architectures import architecture
 from refnet.compiler.numba import linking
 from refnet.compiler.patching import Function
+from refnet.emulator.errors import prefixed
 from refnet.emulator.frontends import numba_kernels
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.numba_device import allocation_counts
@@ -103,7 +104,8 @@ def check_stream(original: Function, stream: Any) -> Any:
 
 
 def linked_ptx(original: Function, library: linking.Library, cc: tuple[int, int]) -> str:
-    return linking.ptx_modules(library, cc, checked=False)[0]
+    with prefixed(f"kernel {library.name}"):
+        return linking.ptx_modules(library, cc, checked=False)[0]
 
 
 class LoadedFunction:
@@ -120,7 +122,8 @@ class LoadedFunction:
 
     @cached_property
     def attrs(self) -> SimpleNamespace:
-        needs = linking.resources(self._library, architecture().cc)
+        with prefixed(f"kernel {self._library.name}"):
+            needs = linking.resources(self._library, architecture().cc)
         return SimpleNamespace(
             regs=needs.registers,
             local=needs.stack_bytes,
