@@ -56,10 +56,21 @@ class Outcome:
 
 
 def judge_case(
-    case: Case, precision: Precision, expected: Reference, got: Results, faults: list[Comparison]
+    case: Case,
+    precision: Precision,
+    expected: Reference,
+    got: Results,
+    faults: list[Comparison],
+    *,
+    any_wider_result: bool = False,
 ) -> Outcome:
-    """`faults` are what went wrong in obtaining the results, and explain those that are absent."""
+    """`faults` are what went wrong in obtaining the results, and explain those that are absent.
+
+    With `any_wider_result`, a result may have any wider type, whatever the layer's spec says.
+    """
     spec = spec_named(case.layer)
+    if any_wider_result:
+        spec = replace(spec, any_wider_result=True)
     got, misshapen = in_expected_form(got, expected, precision, spec, case.repeats)
     faults = [*faults, *misshapen]
 

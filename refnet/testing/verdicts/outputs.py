@@ -88,7 +88,7 @@ def in_expected_form(
         if result.shape != shape:
             faults.append(failure(name, f"has shape {result.shape}; expected {shape}"))
             continue
-        if dtype := _other_dtype(result.dtype, value, precision, spec):
+        if dtype := _other_dtype(result.dtype, value, precision, spec.any_wider_result):
             faults.append(failure(name, f"has dtype {result.dtype}; expected {dtype}"))
         results[name] = _narrowed(result, precision.storage) if repeats == 1 else result
     return results, faults
@@ -108,17 +108,17 @@ def _is_reshaped(got: Shape, expected: Shape) -> bool:
     return sizes in ([n for n in expected if n != 1], [math.prod(expected)])
 
 
-def result_types(precision: Precision, spec: Spec) -> list[np.dtype]:
+def result_types(precision: Precision, any_wider: bool) -> list[np.dtype]:
     """The storage type, and then the wider ones in which a result may be stored too."""
     # float64 from a built-in layer in float32 is nearly always a promotion that nobody meant.
-    widest = 8 if spec.any_wider_result else precision.accumulator.itemsize
+    widest = 8 if any_wider else precision.accumulator.itemsize
     wider = [np.dtype(f"f{size}") for size in (4, 8) if precision.storage.itemsize < size <= widest]
     return [precision.storage, *wider]
 
 
-def _other_dtype(got: np.dtype, value: np.ndarray, precision: Precision, spec: Spec) -> str:
+def _other_dtype(got: np.dtype, value: np.ndarray, precision: Precision, any_wider: bool) -> str:
     """What a result's dtype should have been, or "" if it is right."""
     if not is_float(value):
         return "" if got.kind in "biu" else "integers"
-    names = [dtype.name for dtype in result_types(precision, spec)]
+    names = [dtype.name for dtype in result_types(precision, any_wider)]
     return "" if got.name in names else " or ".join(names)

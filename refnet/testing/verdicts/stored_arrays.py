@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.format import open_memmap
 
 from refnet._util.dtypes import FLOAT_TYPES, as_bits
+from refnet.testing.numerics.precision import rounded
 
 
 class UnusableFile(Exception):
@@ -67,6 +68,8 @@ def read_npy(
     array = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
     if dtype == "bfloat16" and array.dtype.name in ("uint16", "int16", "void16"):
         return array.view(FLOAT_TYPES[dtype].dtype)
+    if array.dtype == np.longdouble and "float64" in (dtype, *others):
+        return rounded(array, np.dtype(np.float64))  # the reference has no more digits than that
     if array.dtype.name not in (dtype, *others):
         wanted = "the bits of bfloat16 as uint16" if dtype == "bfloat16" else dtype
         raise UnusableFile(

@@ -38,7 +38,7 @@ class ExportedOp(Layer):
     """Stands for an Op whose results are verified. All that is left of it is in the files."""
 
     def __init__(self, name: str) -> None:
-        self._spec = Spec(name=name, any_wider_result=True)
+        self._spec = Spec(name=name)
 
     def __str__(self) -> str:
         return self._spec.name
@@ -80,7 +80,7 @@ def _outcomes(
             expected[name] = Expected(
                 value.astype(int) if is_integer else value, allowed, result["inconclusive"]
             )
-            dtypes = INTEGERS if is_integer else result_types(precision, spec_named(layer))
+            dtypes = INTEGERS if is_integer else result_types(precision, any_wider=True)
             try:
                 got[name] = read_result(folder, f"{case.name}/{result['stem']}", shape, dtypes)
             except UnusableFile as error:
@@ -89,7 +89,7 @@ def _outcomes(
             got[name] = _overflowing_as_exported(got[name], expected[name], precision)
         if not expected:
             raise ValueError(f"{case.name} lists no result")
-        yield judge_case(case, precision, expected, got, faults)
+        yield judge_case(case, precision, expected, got, faults, any_wider_result=True)
 
 
 def _overflowing_as_exported(

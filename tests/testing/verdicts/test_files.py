@@ -11,8 +11,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 from benchmarks.implementations import correct
+from refnet._util.dtypes import as_dtype
 from refnet.testing.operators import all_specs
 from tests.helpers import ROOT, command, python
 
@@ -83,6 +85,23 @@ def test_results_in_each_form(save, suffix, tmp_path):
     assert json.loads(command("verify", tmp_path, "--json").stdout)["ok"] is True
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("wider", ["<f4", ">f8", "longdouble"])
+def test_a_result_may_have_any_wider_type(dtype, wider, tmp_path):
+    sizes = ("--size=rows=2", "--size=width=3")
+    assert command("export", "softmax", tmp_path, f"--dtype={dtype}", *sizes).exit_code == 0
+
+    def verify(factor):
+        for path in tmp_path.glob("*/input_0.npy"):
+            x = np.load(path).view(as_dtype(dtype)).astype(float)
+            with np.errstate(invalid="ignore"):
+                np.save(path.with_name("output.npy"), (factor * softmax(x, -1)).astype(wider))
+        return command("verify", tmp_path, "--forward-only", "--strict").exit_code
+
+    # An error of 1e-4 is less than a rounding to 16 bits, which a wider result has been spared.
+    assert (verify(1), verify(1.0001)) == (0, 1)
+
+
 def claim(shape):
     def write(path):
         with path.open("wb") as file:
@@ -108,7 +127,7 @@ def link_outside(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "output.npy is not a whole"),
         (lambda path: path.write_bytes(path.read_bytes() + b"0"), "output.npy has 1 bytes after"),
         (lambda path: np.save(path, np.load(path).ravel()), "output.npy has shape (4,); expected"),
-        (lambda path: np.save(path, np.load(path).astype(float)), "output.npy has dtype float64"),
+        (lambda path: np.save(path, np.load(path).astype("f2")), "output.npy has dtype float16"),
         (lambda path: np.save(path, np.load(path).astype(object)), "output.npy is not a whole"),
         (claim((2**20, 2**20)), "output.npy is not a whole"),
         (claim((2**62, 2**62)), "output.npy is not a whole"),
@@ -253,6 +272,8 @@ def test_an_export_in_format_1_still_opens(tmp_path):
     with zipfile.ZipFile(Path(__file__).with_name("format_1.zip")) as archive:
         archive.extractall(tmp_path)
     answer(tmp_path)
+    assert command("verify", tmp_path).exit_code == 0
+    answer(tmp_path, lambda path, x: np.save(path, x.astype(float)))
     assert command("verify", tmp_path).exit_code == 0
     shutil.copy(tmp_path / CASE / "dy.npy", tmp_path / CASE / "output.npy")
     assert command("verify", tmp_path).exit_code == 1
