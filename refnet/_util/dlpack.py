@@ -8,6 +8,7 @@ changed in the capsule, which is made for one exchange alone.
 """
 
 import ctypes
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -34,8 +35,13 @@ def offers_gpu_dlpack(value: Any) -> bool:
     return False
 
 
+def is_torch_tensor(value: Any) -> bool:
+    """PyTorch is not imported for this: whoever has a tensor has imported it already."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
 def as_host_array(value: Any) -> np.ndarray:
-    """`np.asarray`, with DLPack for the arrays that it cannot read."""
+    """Any library's host array as NumPy's: `np.asarray`, or `from_dlpack` where that fails."""
     try:
         array = np.asarray(value)
     except TypeError:  # from PyTorch, for bfloat16
@@ -51,7 +57,9 @@ def as_host_array(value: Any) -> np.ndarray:
 
 
 def from_dlpack(value: Any) -> np.ndarray:
-    """`np.from_dlpack`, which also takes bfloat16."""
+    """A NumPy array over the same memory. Unlike `np.from_dlpack`, this takes bfloat16 too."""
+    if is_torch_tensor(value):
+        return _view_of_storage(value)
     relabelled = False
 
     def export(**options: Any) -> Any:
@@ -64,6 +72,29 @@ def from_dlpack(value: Any) -> np.ndarray:
 
     array = np.from_dlpack(SimpleNamespace(__dlpack__=export))
     return array.view(as_dtype("bfloat16")) if relabelled else array
+
+
+def _view_of_storage(tensor: Any) -> np.ndarray:
+    """A tensor as a view of its whole storage, which is shared as bytes.
+
+    So any dtype comes through, and the emulator can tell how a slice is aligned in its allocation.
+    """
+    import ml_dtypes
+    import torch
+
+    if tensor.requires_grad:
+        raise BufferError("the tensor requires a gradient; pass tensor.detach()")
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise BufferError("it is not a dense tensor on the CPU")
+    if tensor.is_neg() or tensor.is_conj():
+        raise BufferError("the tensor is a negated or conjugated view; pass tensor.clone()")
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    dtype = np.dtype(getattr(ml_dtypes, type_name, type_name))
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, dtype)
+    memory = np.from_dlpack(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
+    offset, *strides = (n * dtype.itemsize for n in (tensor.storage_offset(), *tensor.stride()))
+    return np.ndarray(tensor.shape, dtype, memory, offset, strides)
 
 
 def to_dlpack(array: np.ndarray, **options: Any) -> Any:

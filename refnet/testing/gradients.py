@@ -1,15 +1,18 @@
 """A backward pass against finite differences of the forward pass."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refnet._util.instrumentation import sanitize
+from refnet.core.backends import CpuBackend
 from refnet.core.layer import Layer
 from refnet.core.tape import TapeCache
+from refnet.cpu.embedding import embedding_forward
 from refnet.cuda import executor
+from refnet.layers.embedding import Embedding
 from refnet.layers.sequential import Sequential
 from refnet.testing.numerics.differences import Differences, Slopes
 from refnet.testing.numerics.passes import (
@@ -17,11 +20,11 @@ from refnet.testing.numerics.passes import (
     check_is_layer,
     input_gradient,
     named_outputs,
-    on_host,
     param_gradient,
     random_gradient,
 )
 from refnet.testing.numerics.precision import is_float, stated_precision
+from refnet.testing.numerics.tensors import arrays_on_host
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction
 from refnet.testing.operators import spec_of
 from refnet.testing.verdicts.comparison import Comparison, compare, failure
@@ -51,7 +54,8 @@ def check_gradients(
     options: dict[str, Any] = {"train": train, "seed": seed}
     subject = layer.astype(np.float64)
     cpu = subject.on("cpu")
-    inputs = _movable(cpu, on_host(inputs), options)
+    _freeze_padding_rows(cpu)
+    inputs = _movable(cpu, arrays_on_host(inputs), options)
 
     def evaluate() -> np.ndarray:
         return _flat(cpu(*inputs, **options))
@@ -101,6 +105,30 @@ def check_gradients(
     where = "cpu" if layer.device == "cpu" else f"cuda ({executor()})"
     title = f"{type(layer).__name__} in float64, backward on {where} against finite differences"
     return Report(title, tuple(comparisons))
+
+
+def _freeze_padding_rows(model: Layer) -> None:
+    for layer in (model, *model._tree().layers.values()):
+        if isinstance(layer, Embedding) and layer.padding_idx is not None:
+            layer.backend = _FrozenPadding(layer.params["weight"], layer.padding_idx)
+
+
+class _FrozenPadding(CpuBackend):
+    """Looks up an embedding's padding row as it is now, however the differences move the weight.
+
+    That row is defined to get no gradient from being looked up, so the lookup must treat it as a
+    constant. Any other use of the row, as in a tied output layer, still moves with the weight.
+    """
+
+    def __init__(self, weight: Any, padding_idx: int) -> None:
+        self._weight, self._padding_idx = weight, padding_idx
+        self._row = weight[padding_idx].copy()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        result = super().run(function, *args, **options)
+        if function is embedding_forward and args[0] is self._weight:
+            result[args[1] == self._padding_idx] = self._row
+        return result
 
 
 def _targets_of(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refnet._util.dtypes import FLOAT_TYPES
+from refnet._util.dtypes import is_float_type
 from refnet.core.layer import Layer
 from refnet.testing.conventions import CandidateRun
 from refnet.testing.numerics.passes import (
@@ -19,9 +19,9 @@ from refnet.testing.numerics.passes import (
     rows_are_independent,
     rows_of,
 )
-from refnet.testing.numerics.precision import Precision, float_type, is_float, stated_precision
+from refnet.testing.numerics.precision import Precision, float_type, stated_precision
 from refnet.testing.numerics.reference import Reference
-from refnet.testing.numerics.tensors import to_host
+from refnet.testing.numerics.tensors import arrays_on_host, is_array, to_host
 from refnet.testing.operators import is_op, spec_of
 from refnet.testing.verdicts.comparison import (
     failure,
@@ -65,8 +65,11 @@ def assert_matches(
     if not isinstance(inputs, tuple):
         kind = type(inputs).__name__
         raise TypeError(f"assert_matches: inputs is a {kind}; expected a tuple, as in (x,)")
-    precision = stated_precision(_storage_type(layer, inputs, got), compute, summation)
-    inputs = tuple(x if x is None else to_host(x) for x in inputs)
+    inputs = arrays_on_host(inputs)
+    got = map_outputs(lambda y: to_host(y) if is_array(y) else y, got)
+    storage = _storage_type(layer, (*inputs, *named_outputs(got).values()))
+    precision = stated_precision(storage, compute, summation)
+    inputs = tuple(x if x is None else np.asarray(x) for x in inputs)
     spec = spec_of(layer)
     names = checked_outputs(spec, outputs)
     _, results = split_outputs(spec, names, map_outputs(lambda y: _as_stored(y, precision), got))
@@ -93,18 +96,16 @@ def assert_matches(
         warnings.warn(f"assert_matches: the result differs in {text}", stacklevel=2)
 
 
-def _storage_type(layer: Layer, inputs: tuple[Any, ...], got: Any) -> np.dtype:
-    """Lists and integers have no float type of their own."""
-    for x in (*inputs, *named_outputs(got).values(), *layer.params.values()):
-        if str(getattr(x, "dtype", "")).removeprefix("torch.") in FLOAT_TYPES or (
-            isinstance(x, np.ndarray) and is_float(x)
-        ):
+def _storage_type(layer: Layer, given: tuple[Any, ...]) -> np.dtype:
+    """The type of the first array of floats. Lists and integers have no float type of their own."""
+    for x in (*given, *layer.params.values()):
+        if is_array(x) and is_float_type(x.dtype):
             return float_type(x.dtype)
     return np.dtype(np.float64)
 
 
 def _as_stored(y: Any, precision: Precision) -> np.ndarray:
-    return to_host(y) if hasattr(y, "dtype") else np.asarray(y, precision.storage)
+    return np.asarray(y, None if is_array(y) else precision.storage)
 
 
 def _blocks(

@@ -97,7 +97,7 @@ class Op(Layer):
     def backward(self, dy: Any, cache: Any) -> Backward:
         """The gradients from the given `backward`, or else those derived from the reference."""
         arrays, y = cache
-        dy = map_outputs(lambda g: g if g is None else self.backend.asarray(g, float), dy)
+        dy = map_outputs(lambda g: g if g is None else self.backend.asarray(_read(g), float), dy)
         gradients = self._given(dy, arrays) if self._backward else self._derived(dy, arrays, y)
         pairs = zip(self._arguments, gradients, strict=True)
         return tuple(g if argument.has_gradient else None for argument, g in pairs), {}
@@ -152,7 +152,7 @@ class Op(Layer):
         return trace.work, trace.longest_sum
 
     def _taken(self, inputs: tuple[Any, ...]) -> list[Any]:
-        arrays = [x if isinstance(x, Tracked) else to_host(x) for x in inputs]
+        arrays = list(map(_read, inputs))
         check_inputs(self.shapes, self._arguments, arrays)
         taken = []
         for argument, x in zip(self._arguments, arrays, strict=True):
@@ -190,6 +190,10 @@ def _formula(role: str, function: Any, count: int) -> Formula:
     except ValueError:
         pass  # a ufunc has no signature
     return Formula(role, function)
+
+
+def _read(x: Any) -> Any:
+    return x if isinstance(x, Tracked) else to_host(x)
 
 
 def _under(trace: Trace, x: Any) -> Any:

@@ -13,10 +13,10 @@ from refnet.testing.numerics.passes import (
     check_is_layer,
     finish_passes,
     named_outputs,
-    on_host,
     random_gradient,
 )
 from refnet.testing.numerics.precision import stated_precision
+from refnet.testing.numerics.tensors import arrays_on_host
 from refnet.testing.verdicts.comparison import (
     Comparison,
     failure,
@@ -42,7 +42,7 @@ def check_parity(
     kernel raises KernelError. Buffers are judged as the call leaves them, on copies of the layer.
     """
     check_is_layer("check_parity", layer)
-    cpu, cuda, inputs = layer.on("cpu"), layer.on("cuda"), on_host(inputs)
+    cpu, cuda, inputs = layer.on("cpu"), layer.on("cuda"), arrays_on_host(inputs)
     options: dict[str, Any] = {"train": train, "seed": seed}
 
     dy = random_gradient(layer.on("cpu")(*inputs, **options))  # on a copy, as it may change buffers

@@ -1,18 +1,15 @@
 """The arrays that a kernel may be given, each seen as a NumPy array over the same memory."""
 
-import ctypes
-import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
+from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu, is_torch_tensor
 from refnet.compiler.availability import emulator_is_installed
 
 
 def host_array(name: str, value: Any) -> np.ndarray | None:
-    """None if the argument is no array. The result is valid for as long as `value` lives."""
+    """The argument's memory, or None if it is no array. A tensor may require a gradient."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"argument {name!r} is a masked array, and a kernel would ignore its mask")
     if isinstance(value, np.ndarray):
@@ -25,25 +22,9 @@ def host_array(name: str, value: Any) -> np.ndarray | None:
         return as_numpy(value)
     if is_on_a_gpu(value):
         raise TypeError(f"argument {name!r} is on a GPU; the emulator needs it on the host")
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        return _from_torch(name, value)
     if hasattr(value, "__dlpack__"):
         try:
-            return from_dlpack(value)
+            return from_dlpack(value.detach() if is_torch_tensor(value) else value)
         except DLPACK_ERRORS as error:
             raise TypeError(f"argument {name!r} cannot be shared: {error}") from error
     return None
-
-
-def _from_torch(name: str, tensor: Any) -> np.ndarray:
-    """`Tensor.numpy` would refuse bfloat16 and gradients, and hide a view's alignment."""
-    if tensor.device.type != "cpu" or str(tensor.layout) != "torch.strided":
-        raise TypeError(f"argument {name!r} is not a dense tensor on the CPU")
-    type_name = str(tensor.dtype).removeprefix("torch.")
-    dtype = np.dtype(getattr(ml_dtypes, type_name, type_name))
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, dtype)
-    storage = tensor.untyped_storage()
-    memory = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
-    offset, *strides = (n * dtype.itemsize for n in (tensor.storage_offset(), *tensor.stride()))
-    return np.ndarray(tensor.shape, dtype, np.frombuffer(memory, np.uint8), offset, strides)

@@ -39,6 +39,7 @@ from refnet.testing.numerics.precision import (
     underflow,
     unit_roundoff,
 )
+from refnet.testing.numerics.tensors import is_array
 from refnet.testing.numerics.tracking.monte_carlo import MonteCarloBackend
 
 FLOAT64 = np.dtype(np.float64)
@@ -188,7 +189,7 @@ def _taken_in(inputs: Any) -> tuple[Any, ...]:
         got = f"inputs is a {type(inputs).__name__}"
         raise TypeError(f"{CALLER}: {got}; expected a tuple, such as (ids,)")
     return tuple(
-        as_array(f"input {position}", x) if hasattr(x, "shape") or isinstance(x, list) else x
+        as_array(f"input {position}", x) if is_array(x) or isinstance(x, list) else x
         for position, x in enumerate(inputs)
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 from refnet._util.dtypes import as_dtype, is_float_type
 from refnet.testing.activations.replay import INPUT, ROOT, Place
 from refnet.testing.numerics.precision import is_float, rounded, unit_roundoff
-from refnet.testing.numerics.tensors import to_host
+from refnet.testing.numerics.tensors import is_array, to_host
 
 CALLER = "check_activations"
 INPUT_NAMES = ("input_ids", "pixel_values")  # under which a file keeps the model's input
@@ -88,7 +88,7 @@ def _of_one_layer(
 def _is_by_call(value: Any, calls: int, ours: np.ndarray) -> bool:
     """A list of arrays has an entry for each call. In a file, the entries are stacked."""
     if isinstance(value, list):
-        return all(hasattr(v, "shape") or isinstance(v, tuple | Mapping) for v in value)
+        return all(is_array(v) or isinstance(v, tuple | Mapping) for v in value)
     return calls > 1 and tuple(getattr(value, "shape", ())) == (calls, *ours.shape)
 
 
@@ -103,7 +103,7 @@ def _arrays_in(name: str, value: Any) -> list[np.ndarray]:
         return [x for part in value for x in flattened(part)]
 
     first, *others = flattened(value) or [None]
-    return [as_array(repr(name), x) for x in (first, *(x for x in others if hasattr(x, "shape")))]
+    return [as_array(repr(name), x) for x in (first, *(x for x in others if is_array(x)))]
 
 
 def as_array(what: str, value: Any) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from refnet.core.layer import Layer
-from refnet.cuda import DeviceArray
 from refnet.testing.numerics.precision import is_float
+from refnet.testing.numerics.tensors import to_host
 
 Results = dict[str, np.ndarray]
 
@@ -31,10 +31,6 @@ def is_gradient(name: str) -> bool:
 def check_is_layer(caller: str, layer: Any) -> None:
     if not isinstance(layer, Layer):
         raise TypeError(f"{caller}: layer is {layer!r}; expected a refnet.Layer")
-
-
-def on_host(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(np.asarray(x) if isinstance(x, DeviceArray) else x for x in inputs)
 
 
 def named_outputs(y: Any) -> dict[str, Any]:
@@ -92,11 +88,16 @@ def both_passes(layer: Layer, inputs: tuple[Any, ...], dy: Any, **options: Any) 
 
 
 def finish_passes(layer: Layer, inputs: tuple[Any, ...], y: Any, cache: Any, dy: Any) -> Results:
-    results = named_outputs(map_outputs(np.array, y))
+    y = map_outputs(_host_copy, y)
+    results = named_outputs(y)
     if map_outputs(np.shape, y) != map_outputs(np.shape, dy):
         return results  # a backward pass would only raise, and hide this
     gradients = gradients_of(layer, inputs, dy, cache)
-    return results | {name: np.array(gradient) for name, gradient in gradients.items()}
+    return results | {name: _host_copy(gradient) for name, gradient in gradients.items()}
+
+
+def _host_copy(x: Any) -> np.ndarray:
+    return np.array(to_host(x))
 
 
 def gradients_of(layer: Layer, inputs: tuple[Any, ...], dy: Any, cache: Any) -> dict[str, Any]:

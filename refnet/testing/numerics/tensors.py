@@ -1,21 +1,35 @@
 """Between NumPy's arrays and other libraries'. PyTorch is imported only for those who ask."""
 
-import sys
+import array
 from typing import Any
 
 import numpy as np
 
-from refnet._util.dtypes import FLOAT_TYPES
+from refnet._util.dlpack import as_host_array, is_on_a_gpu, is_torch_tensor
+from refnet.cuda import to_device
+
+PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
+
+
+def is_array(x: Any) -> bool:
+    """Whether this is some library's array, and so has a dtype, as a list or a float has not."""
+    return isinstance(x, memoryview | array.array) or any(hasattr(x, name) for name in PROTOCOLS)
 
 
 def to_host(x: Any) -> np.ndarray:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
-        return np.asarray(x.get() if type(x).__module__.startswith("cupy") else x)
-    x = x.detach().cpu()
-    if x.dtype == torch.bfloat16:
-        return x.view(torch.int16).numpy().view(FLOAT_TYPES["bfloat16"].dtype)
-    return x.numpy()
+    """A check only reads values, so it also takes an array on a GPU or in an autograd graph."""
+    if is_torch_tensor(x):
+        x = x.detach().cpu()
+    elif type(x).__module__.startswith("cupy"):
+        x = x.get()
+    elif not hasattr(x, "__array__") and is_on_a_gpu(x):
+        x = to_device(x)
+    return as_host_array(x)
+
+
+def arrays_on_host(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Other libraries' arrays as NumPy's. Anything else, such as a list or None, stays as it is."""
+    return tuple(to_host(x) if is_array(x) and not isinstance(x, np.ndarray) else x for x in values)
 
 
 def to_torch(x: np.ndarray, device: Any) -> Any:
