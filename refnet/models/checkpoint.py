@@ -21,6 +21,18 @@ from refnet.core.checks import Shape
 from refnet.core.parameters import despite_interrupt
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+
+# tokenizer.json has all that these have, so they are carried along but never downloaded.
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, *VOCABULARY_FILES)
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+# All that belongs to a model, apart from its weights.
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, CHAT_TEMPLATE, *IMAGE_PROCESSOR_FILES)
+
 CHUNK = 2**20  # the elements that are read at a time
 STORED_TYPES = {row.safetensors_name: row.name for row in FLOAT_TYPES.values()}
 
@@ -51,15 +63,23 @@ def parse_json(name: str, contents: bytes) -> dict[str, Any]:
     return parsed
 
 
+def to_json(settings: Mapping[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2, sort_keys=True) + "\n").encode()
+
+
 def weight_files(folder: Path) -> list[str]:
     """The names of the files with the weights. As in transformers, one file comes before shards."""
     if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
         return [WEIGHTS]
+    return _shards(folder)
+
+
+def _shards(folder: Path) -> list[str]:
     shards = parse_json(INDEX, (folder / INDEX).read_bytes()).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise ValueError(f"{INDEX} has no weight_map; expected the file of each tensor")
     for name in shards.values():
-        # Links are followed, since the hub's cache consists of them, but the index names no path.
+        # A name may not lead out of the folder. A link may, since the hub's cache is made of them.
         is_plain = isinstance(name, str) and name.isprintable() and set(name).isdisjoint("/\\:")
         if not (is_plain and name.endswith(".safetensors")):
             expected = "the name of a .safetensors file in the same folder, and none outside it"

@@ -13,7 +13,8 @@ from refnet.core.tape import Tape, TapeCache
 from refnet.layers.gelu import GELU
 from refnet.layers.relu import ReLU
 from refnet.layers.silu import SiLU
-from refnet.models.config import Config
+from refnet.models.config import Config, token_ids
+from refnet.models.generation import GENERATION_SETTINGS
 
 ACTIVATIONS: dict[str, Callable[[], Layer]] = {
     "gelu": GELU,
@@ -24,15 +25,6 @@ ACTIVATIONS: dict[str, Callable[[], Layer]] = {
     "silu": SiLU,
     "swish": SiLU,
 }
-
-# Older configs hold defaults for transformers' `generate`. refnet's takes only its own arguments.
-GENERATION_DEFAULTS = frozenset(
-    """
-    max_length min_length do_sample temperature top_k top_p typical_p early_stopping num_beams
-    num_beam_groups num_return_sequences diversity_penalty length_penalty repetition_penalty
-    no_repeat_ngram_size encoder_no_repeat_ngram_size remove_invalid_values unk_token_id
-    """.split()  # noqa: SIM905
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +40,8 @@ class DecoderConfig(Config):
         "is_encoder_decoder": False,
         "pruned_heads": {},
     }
+    # Older files also hold the settings of generation, which are checked when text is generated.
+    irrelevant = GENERATION_SETTINGS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,18 +54,12 @@ class DecoderConfig(Config):
             raise ValueError(checks.error_message(self, name, f"is {value}", expected))
 
 
-def token_ids(owner: object, name: str, value: Any) -> list[int]:
-    """transformers writes a special token as an id, a list of ids, or None."""
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [checks.integer(owner, name, token) for token in values]
-
-
 def normal(std: float) -> Initializer:
     return lambda shape, rng: std * rng.standard_normal(shape, "float32")
 
 
 class TiedHead(Layer):
-    """x @ weight.T, for the embedding's weight. It is an input, so the model lists it only once."""
+    """x @ weight.T, with the embedding's weight as an input, so that the model lists it once."""
 
     def forward(
         self, x: Any, weight: Any, *, train: bool = False, seed: int | None = None

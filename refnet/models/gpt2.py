@@ -13,7 +13,8 @@ from refnet.core.tape import Tape
 from refnet.layers.dropout import Dropout
 from refnet.layers.embedding import Embedding
 from refnet.layers.layer_norm import LayerNorm
-from refnet.models.decoder import ACTIVATIONS, GENERATION_DEFAULTS, DecoderConfig, normal
+from refnet.models.config import names
+from refnet.models.decoder import ACTIVATIONS, DecoderConfig, normal
 from refnet.models.language_model import LanguageModel
 from refnet.models.self_attention import CausalSelfAttention, KeyValueCache, positions
 
@@ -37,10 +38,12 @@ class GPT2Config(DecoderConfig):
 
     sizes = ("vocab_size", "n_positions", "n_embd", "n_inner")
     block_counts = ("n_layer",)
+    assumed = {"bos_token_id": 50256, "eos_token_id": 50256}  # noqa: RUF012
     # refnet always computes the scores in float32, and has no head that summarises a text.
-    irrelevant = GENERATION_DEFAULTS | {"n_ctx", "reorder_and_upcast_attn", "summary_type"}
-    irrelevant |= {"summary_activation", "summary_first_dropout", "summary_proj_to_labels"}
-    irrelevant |= {"summary_use_proj", "n_special", "predict_special_tokens"}
+    irrelevant = DecoderConfig.irrelevant | names("""
+        n_ctx reorder_and_upcast_attn summary_type summary_activation summary_first_dropout
+        summary_proj_to_labels summary_use_proj n_special predict_special_tokens
+    """)
 
     def __post_init__(self) -> None:
         super().__post_init__()

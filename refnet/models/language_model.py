@@ -15,13 +15,16 @@ from refnet.core.inputs import as_labels, as_numbers, check_labels
 from refnet.core.layer import Layer
 from refnet.core.tape import Tape, TapeCache
 from refnet.layers.linear import Linear
-from refnet.models.decoder import TiedHead, normal, token_ids
-from refnet.models.hub import from_extra
+from refnet.models.checkpoint import CONFIG, GENERATION_CONFIG
+from refnet.models.config import token_ids
+from refnet.models.decoder import TiedHead, normal
+from refnet.models.generation import GENERATION_SETTINGS, GenerationConfig
 from refnet.models.pretrained import Pretrained
-from refnet.models.sampling import Sampler
+from refnet.models.sampling import Sampler, asks_for_sampling
 from refnet.models.self_attention import KeyValueCache
+from refnet.models.tokenizer import files_with_tokenizer, read_tokenizer
 
-GENERATION_CONFIG, TOKENIZER = "generation_config.json", "tokenizer.json"
+NEW_TOKENS = 20  # how many are added if neither the caller nor the checkpoint says
 
 
 class LanguageModel(Pretrained):
@@ -68,7 +71,7 @@ class LanguageModel(Pretrained):
     def generate(
         self,
         ids: Any,
-        max_new_tokens: int = 20,
+        max_new_tokens: int | None = None,
         *,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -79,7 +82,8 @@ class LanguageModel(Pretrained):
 
         It is greedy, unless `temperature`, `top_k` or `seed` asks for sampling. A text ends with
         the model's end-of-text token, or with one of `eos_token_id` if that is given. It is then
-        padded until all have ended.
+        padded until all have ended. The checkpoint's generation_config.json applies as it does in
+        transformers, except that it cannot ask for sampling.
         """
         options: Any = {"temperature": temperature, "top_k": top_k, "seed": seed}
         new = self.stream(ids, max_new_tokens, eos_token_id=eos_token_id, **options)
@@ -88,7 +92,7 @@ class LanguageModel(Pretrained):
     def stream(
         self,
         ids: Any,
-        max_new_tokens: int = 20,
+        max_new_tokens: int | None = None,
         *,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -96,29 +100,69 @@ class LanguageModel(Pretrained):
         eos_token_id: int | Sequence[int] | None = None,
     ) -> Iterator[np.ndarray]:
         """As `generate`, but it yields each step's tokens, of shape (batch,), when it has them."""
-        ids, sample = self._prompts(ids), Sampler(self, temperature, top_k, seed)
-        room = self.max_positions - ids.shape[1]
-        if checks.integer(self, "max_new_tokens", max_new_tokens, least=0) > room:
-            got = f"is {max_new_tokens} after a prompt of {ids.shape[1]}"
-            expected = f"at most {room}, since the model has {self.max_positions} positions"
-            raise ValueError(error_message(self, "max_new_tokens", got, expected))
-        ends = self._special_ids("eos_token_id")
+        ids = self._prompts(ids)
+        settings = self._generation_config(asks_for_sampling(temperature, top_k, seed))
+        sample = Sampler(self, temperature, top_k, seed, settings)
+        count = self._new_tokens(max_new_tokens, settings, prompt=ids.shape[1])
         if eos_token_id is not None:
-            ends = token_ids(self, "eos_token_id", eos_token_id)
-        padding = [pad for pad in self._special_ids("pad_token_id") if pad >= 0] or ends or [0]
+            settings.eos_token_id = tuple(token_ids(self, "eos_token_id", eos_token_id))
+        self._refuse_padding(ids, settings)
+        ends = settings.eos_token_id
+        padding = [pad for pad in settings.pad_token_id if pad >= 0] or ends or [0]
 
-        def steps(ids: np.ndarray) -> Iterator[np.ndarray]:
-            past, has_ended = KeyValueCache(), np.zeros(len(ids), bool)
-            for _ in range(max_new_tokens):
+        def steps(texts: np.ndarray) -> Iterator[np.ndarray]:
+            past, has_ended = KeyValueCache(), np.zeros(len(texts), bool)
+            for step in range(count):
                 if has_ended.all():
                     return
-                logits = np.asarray(self(ids, past=past))[:, 0]
-                tokens = sample(logits.astype(compute_type(logits.dtype), copy=False))
+                logits = np.asarray(self(texts[:, past.length :], past=past))[:, 0]
+                logits = logits.astype(compute_type(logits.dtype))
+                for row in np.flatnonzero(~has_ended):
+                    logits[row] = settings.adjust(logits[row], texts[row], new_tokens=step)
+                tokens = sample(logits)
+                texts = np.column_stack([texts, tokens])
                 yield np.where(has_ended, padding[0], tokens)
                 has_ended |= np.isin(tokens, ends)
-                ids = tokens[:, None]
 
         return steps(ids)  # The checks above run at once, and not at the first token.
+
+    def _generation_config(self, is_sampling: bool) -> GenerationConfig:
+        """As in transformers, config.json counts only if there is no generation_config.json."""
+        file, settings = GENERATION_CONFIG, self.read_json(GENERATION_CONFIG)
+        if GENERATION_CONFIG not in self.files:
+            file = CONFIG
+            settings = {k: v for k, v in self._settings().items() if k in GENERATION_SETTINGS}
+        return GenerationConfig.from_json(file, settings, is_sampling=is_sampling)
+
+    def _new_tokens(self, asked: int | None, settings: GenerationConfig, prompt: int) -> int:
+        room = self.max_positions - prompt
+        if asked is None:
+            if settings.max_new_tokens is not None:
+                asked = settings.max_new_tokens
+            elif settings.max_length is None:
+                asked = NEW_TOKENS
+            elif (asked := settings.max_length - prompt) < 1:
+                got = f"is {settings.max_length} in the checkpoint"
+                expected = f"more than the prompt's {prompt} tokens. Pass max_new_tokens"
+                raise ValueError(error_message(self, "max_length", got, expected))
+            asked = min(asked, max(room, 1))  # If there is no room at all, that is refused below.
+        if checks.integer(self, "max_new_tokens", asked, least=0) > room:
+            got = f"is {asked} after a prompt of {prompt}"
+            expected = f"at most {room}, since the model has {self.max_positions} positions"
+            raise ValueError(error_message(self, "max_new_tokens", got, expected))
+        return asked
+
+    def _refuse_padding(self, ids: np.ndarray, settings: GenerationConfig) -> None:
+        """The models take no mask, so they would read the padding of a short prompt as text."""
+        # A token that also begins or ends texts may well be meant as text.
+        pads = set(settings.pad_token_id) - {*settings.eos_token_id, self.config.bos_token_id}
+        is_pad = np.isin(ids, list(pads))
+        for row, is_text in enumerate(~is_pad):
+            # Padding lies only at the ends of a prompt, and a batch's longest prompt has none.
+            if not is_text.all() and np.trim_zeros(is_text).all() and not is_pad.any(axis=1).all():
+                got = f"is padded with the pad_token_id, {ids[row, ~is_text][0]}"
+                expected = "prompts of one length. Generate from each prompt on its own"
+                raise ValueError(error_message(self, f"ids[{row}]", got, expected))
 
     def _take_ids(self, ids: Any) -> Tensor:
         if isinstance(ids, str):
@@ -131,26 +175,26 @@ class LanguageModel(Pretrained):
     def _prompts(self, ids: Any) -> np.ndarray:
         return check_labels(self, "ids", self._take_ids(ids), self.config.vocab_size)
 
-    def _special_ids(self, name: str) -> list[int]:
-        value = self.read_json(GENERATION_CONFIG).get(name)
-        return token_ids(self, name, getattr(self.config, name) if value is None else value)
-
     @cached_property
     def tokenizer(self) -> Any:
-        """The `tokenizers.Tokenizer` that came with the weights."""
-        if TOKENIZER not in self.files:
-            remedy = (
-                "transformers writes one with AutoTokenizer.from_pretrained and save_pretrained"
-            )
-            raise FileNotFoundError(f"the model came with no {TOKENIZER}; {remedy}")
-        tokenizers = from_extra("tokenizers", "text")
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(self.files[TOKENIZER].decode("utf-8-sig"))
-        except Exception as error:  # tokenizers raises no narrower kind
-            raise ValueError(f"{TOKENIZER} cannot be read ({error})") from None
-        tokenizer.no_truncation()  # A file may keep these two from its training run.
-        tokenizer.no_padding()
-        return tokenizer
+        """The `tokenizers.Tokenizer` that came with the weights. It may be changed or replaced."""
+        return read_tokenizer(self)
+
+    def _files_to_save(self) -> dict[str, bytes]:
+        if "tokenizer" not in vars(self):  # It was never asked for, so nothing has changed it.
+            return super()._files_to_save()
+        return files_with_tokenizer(self, self.tokenizer)
+
+    # `on` and `astype` copy the model, and a copy of a Tokenizer forgets this one attribute.
+
+    def __getstate__(self) -> dict[str, Any]:
+        splits = getattr(vars(self).get("tokenizer"), "encode_special_tokens", False)
+        return super().__getstate__() | {"_splits_special_tokens": splits}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("_splits_special_tokens", False):
+            self.tokenizer.encode_special_tokens = True
 
     def _tied_names(self) -> dict[str, str]:
         return {"lm_head.weight": self.embedding_name} if self.config.tie_word_embeddings else {}

@@ -21,7 +21,8 @@ from refnet.layers.embedding import Embedding
 from refnet.layers.linear import Linear
 from refnet.layers.rms_norm import RMSNorm
 from refnet.layers.rotary import RotaryEmbedding
-from refnet.models.decoder import ACTIVATIONS, GENERATION_DEFAULTS, DecoderConfig, normal
+from refnet.models.config import names
+from refnet.models.decoder import ACTIVATIONS, DecoderConfig, normal
 from refnet.models.language_model import LanguageModel
 from refnet.models.self_attention import CausalSelfAttention, KeyValueCache
 
@@ -34,7 +35,7 @@ class LlamaConfig(DecoderConfig):
     intermediate_size: int = 11008
     num_hidden_layers: int = 32
     num_attention_heads: int = 32
-    num_key_value_heads: int = None  # type: ignore[assignment]  # by default one a query head
+    num_key_value_heads: int = None  # type: ignore[assignment]  # by default one per head
     head_dim: int = None  # type: ignore[assignment]  # by default the heads fill hidden_size
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
@@ -47,7 +48,10 @@ class LlamaConfig(DecoderConfig):
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim")
     block_counts = ("num_hidden_layers",)
     fixed = {**DecoderConfig.fixed, "rope_interleaved": False, "partial_rotary_factor": 1}  # noqa: RUF012
-    irrelevant = GENERATION_DEFAULTS | {"is_llama_config", "pretraining_tp", "max_sequence_length"}
+    assumed = {"bos_token_id": 1, "eos_token_id": 2}  # noqa: RUF012
+    irrelevant = DecoderConfig.irrelevant | names("""
+        is_llama_config pretraining_tp max_sequence_length
+    """)
 
     def __post_init__(self) -> None:
         width = checks.integer(self, "hidden_size", self.hidden_size, least=1)
@@ -69,20 +73,25 @@ class LlamaConfig(DecoderConfig):
 
     @classmethod
     def from_json(cls, settings: dict[str, Any]) -> Self:
-        """Newer files keep rope_theta in rope_parameters, which older ones call rope_scaling."""
-        settings = dict(settings)
-        for name in ("rope_parameters", "rope_scaling"):
-            rope = settings.pop(name, None) or {}
-            plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-            if not isinstance(rope, dict):
-                raise TypeError(checks.error_message(cls, name, f"is {rope!r}", "a dict"))
-            for key in sorted(rope, key=lambda key: key not in plain):
-                if key == "rope_theta":
-                    settings[key] = rope[key]
-                elif rope[key] != plain.get(key):
-                    got = f"has {reprlib.repr(key)}: {reprlib.repr(rope[key])}"
-                    expected = "only rope_theta, since refnet implements no scaling"
-                    raise ValueError(checks.error_message(cls, name, got, expected))
+        """Newer files keep rope_theta in rope_parameters, which older ones call rope_scaling.
+
+        As in transformers, rope_scaling replaces the whole of rope_parameters if a file has both.
+        """
+        name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+        rope = settings.get(name) or {}
+        if not isinstance(rope, dict):
+            raise TypeError(checks.error_message(cls, name, f"is {rope!r}", "a dict"))
+        settings = {
+            k: v for k, v in settings.items() if k not in ("rope_scaling", "rope_parameters")
+        }
+        unscaled = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+        for key in sorted(rope, key=lambda key: key not in unscaled):  # An error names the type.
+            if key == "rope_theta":
+                settings[key] = rope[key]
+            elif rope[key] != unscaled.get(key):
+                got = f"has {reprlib.repr(key)}: {reprlib.repr(rope[key])}"
+                expected = "only rope_theta, since refnet implements no scaling"
+                raise ValueError(checks.error_message(cls, name, got, expected))
         return super().from_json(settings)
 
 
@@ -163,7 +172,7 @@ class Llama(LanguageModel):
     architectures = ("LlamaForCausalLM", "LlamaModel")
     base_name, embedding_name = "model", "model.embed_tokens.weight"
     ignored_tensors = (".rotary_emb.inv_freq",)
-    without_counterpart = ("model.rotary_emb",)  # It returns the cosines and sines.
+    without_counterpart = ("model.rotary_emb",)  # transformers' table of cosines and sines
 
     def __init__(self, *, seed: Seed = None, **settings: Any) -> None:
         self.config = config = LlamaConfig(**settings)

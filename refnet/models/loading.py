@@ -17,7 +17,16 @@ from refnet.core.initializers import shapes_only
 from refnet.core.names import a_few
 from refnet.core.parameters import copy_as
 from refnet.models import checkpoint, hub
-from refnet.models.checkpoint import CONFIG, INDEX, STORED_TYPES, WEIGHTS, StoredTensor
+from refnet.models.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    SMALL_FILES,
+    STORED_TYPES,
+    VOCABULARY_FILES,
+    WEIGHTS,
+    StoredTensor,
+)
 from refnet.models.config import Config
 from refnet.models.gpt2 import GPT2
 from refnet.models.llama import Llama
@@ -25,11 +34,6 @@ from refnet.models.pretrained import Pretrained
 from refnet.models.resnet import ResNet
 
 FAMILIES: dict[str, type[Pretrained]] = {f.model_type: f for f in (GPT2, Llama, ResNet)}
-
-SMALL_FILES = [CONFIG, "generation_config.json", "preprocessor_config.json", "chat_template.jinja"]
-SMALL_FILES += ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-# tokenizer.json has all that these have, so they are carried along but never fetched.
-OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
 
 # Up to this size the model is built even if no tensor is as long, so that the error names a tensor.
 ORDINARY_SIZE = 2**18
@@ -47,36 +51,55 @@ def load_pretrained(name: str | os.PathLike[str], dtype: DTypeLike = "float32") 
     if folder.is_file() or not name:
         expected = f"a hub name, or the folder that holds {CONFIG}"
         raise NotADirectoryError(error_message(load_pretrained, "name", f"is {name!r}", expected))
-    if is_remote := not folder.is_dir():
+    snapshot, listed = None, frozenset[str]()
+    needed = [file for file in SMALL_FILES if file not in VOCABULARY_FILES]
+    if not folder.is_dir():
         if folder.is_absolute() or name.startswith("."):
             raise FileNotFoundError(f"{name!r} is not a folder")
-        folder = hub.fetch_small_files(name, [*SMALL_FILES, INDEX])
-    paths = [folder / file for file in (*SMALL_FILES, *OLDER_TOKENIZER_FILES)]
-    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        snapshot = hub.open_snapshot(name, [*needed, INDEX])
+        folder, listed = snapshot.folder, snapshot.listed
+    files = {
+        file: (folder / file).read_bytes() for file in SMALL_FILES if (folder / file).is_file()
+    }
     if CONFIG not in files:
         raise FileNotFoundError(_lacking(name, CONFIG, folder))
     settings = checkpoint.parse_json(CONFIG, files[CONFIG])
     family = _family(settings)
     config = family.config_type.from_json(settings)
+    if ADAPTER_CONFIG in listed or (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{name!r} has an {ADAPTER_CONFIG}, and refnet does not implement adapters. "
+            "Merge it into the weights with PEFT's merge_and_unload, and save to another folder"
+        )
 
+    if snapshot:
+        _fetch_weights(snapshot)
     shards = checkpoint.weight_files(folder)
-    if is_remote:
-        hub.fetch_weights(name, folder, shards)
     for shard in shards:
         if not (folder / shard).is_file():
-            raise FileNotFoundError(_lacking(name, shard, folder, is_remote))
+            raise FileNotFoundError(_lacking(name, shard, folder, is_remote=snapshot is not None))
     stored = checkpoint.read_headers(folder / shard for shard in shards)
 
     _check_sizes(config, stored)
     with shapes_only():
         model = family(**asdict(config))
-    model.files = files
+    model.files, model.uncached_files = files, listed.intersection(needed).difference(files)
     stored = _under_own_names(model, stored)
     _check_tensors(model, stored)
     for arrays, wanted in ((model._parameters(), dtype), (model._buffers(), compute_type(dtype))):
         for key, array in arrays.items():
             array.value = _read(model, key, stored[key], wanted)
     return model
+
+
+def _fetch_weights(snapshot: hub.Snapshot) -> None:
+    """One file comes before shards, unless the hub is out of reach and the cache has an index."""
+    has_index = (snapshot.folder / INDEX).is_file()
+    if WEIGHTS in snapshot.listed and not (snapshot.is_offline and has_index):
+        snapshot.fetch([WEIGHTS])
+    elif INDEX in snapshot.listed and not (snapshot.folder / WEIGHTS).is_file():
+        snapshot.fetch([INDEX])
+    snapshot.fetch(checkpoint.weight_files(snapshot.folder))
 
 
 def _lacking(name: str, file: str, folder: Path, is_remote: bool = False) -> str:
@@ -101,7 +124,10 @@ def _family(settings: dict[str, Any]) -> type[Pretrained]:
 
 
 def _check_sizes(config: Config, stored: Stored) -> None:
-    """Bounds under which a model of placeholders is cheap to build. Its shapes then tell more."""
+    """Refuse a size that the weights cannot have, before it makes the model slow to build.
+
+    The model is first built without its arrays, and `_check_tensors` then compares each shape.
+    """
     shapes = [tensor.shape for tensor in stored.values() if 0 not in tensor.shape]
     longest = max((size for shape in shapes for size in shape), default=0)
     for names, measure, limit, allowance, what in (
@@ -122,7 +148,10 @@ def _entries(config: Config, name: str) -> tuple[int, ...]:
 
 
 def _under_own_names(model: Pretrained, stored: Stored) -> Stored:
-    """With the base's name in front, without stored constants, and with a tied weight once."""
+    """The tensors under the model's own names, without constants such as the causal mask.
+
+    A file may leave the base's name out of each name, and may hold a tied weight twice.
+    """
     known, tied, renamed = model._state(), model._tied_names(), Stored()
     for name, tensor in stored.items():
         if name.endswith(model.ignored_tensors):

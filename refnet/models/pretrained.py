@@ -1,7 +1,7 @@
 """What the models that transformers also has share: a config, other files, and saving them all."""
 
-import json
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -14,8 +14,9 @@ from refnet.core.backends import CPU
 from refnet.core.checks import error_message
 from refnet.core.inputs import as_numbers
 from refnet.core.layer import Layer
-from refnet.models.checkpoint import CONFIG, parse_json, write_checkpoint
+from refnet.models.checkpoint import CONFIG, parse_json, to_json, write_checkpoint
 from refnet.models.config import Config
+from refnet.models.hub import not_cached
 
 
 class Pretrained(Layer):
@@ -26,31 +27,60 @@ class Pretrained(Layer):
     config_type: ClassVar[type[Config]]
     base_name: ClassVar[str]  # the child under the head. Some files leave it out of their names.
     ignored_tensors: ClassVar[tuple[str, ...]] = ()  # how the names of stored constants end
-    without_counterpart: ClassVar[tuple[str, ...]] = ()  # transformers' modules that are no child
+    without_counterpart: ClassVar[tuple[str, ...]] = ()  # modules that only transformers has
 
     config: Any
     files: Mapping[str, bytes] = {}  # the small files that came with the weights
+    uncached_files: frozenset[str] = frozenset()  # those that the hub has, but could not supply
+
+    def check_cached(self, name: str) -> None:
+        """Without a file that the model is known to have, a result could silently be wrong."""
+        if name in self.uncached_files:
+            raise not_cached(f"the model's {name}")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the model's `files`, parsed. If it has no such file, the dict is empty."""
+        self.check_cached(name)
         return parse_json(name, self.files[name]) if name in self.files else {}
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write a folder that transformers and `load_pretrained` open, with all of `files`."""
-        settings = self.read_json(CONFIG) | asdict(self.config)
+        """Write a folder that transformers and `load_pretrained` open, with all of `files`.
+
+        The files of an older model in that folder are deleted, and any others are left alone.
+        """
+        settings = self._settings()
         settings.pop("torch_dtype", None)  # the older name of "dtype"
         settings |= {
             "model_type": self.model_type,
             "architectures": self.architectures[:1],
             "dtype": str(self.dtype),
         }
-        config = json.dumps(settings, indent=2, sort_keys=True) + "\n"
+        files = self._files_to_save() | {CONFIG: to_json(settings)}
         tensors = {name: np.asarray(p.value, order="C") for name, p in self._state().items()}
         # PyTorch's batch norm has a count of its batches, which nothing reads.
         tensors |= {name: np.zeros((), np.int64) for name in self._unused_names()}
-        write_checkpoint(
-            Path(folder).expanduser(), tensors, {**self.files, CONFIG: config.encode()}
-        )
+        write_checkpoint(Path(folder).expanduser(), tensors, files)
+        if lacking := sorted(
+            self.uncached_files.difference(files)
+        ):  # To refuse would lose weights.
+            warnings.warn(
+                f"the model was saved without its {', '.join(lacking)}, which the cache lacks. "
+                f"Copy from the hub into {os.fspath(folder)!r} what you need",
+                stacklevel=2,
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        """config.json as it came, brought up to date with `config`."""
+        stored, current = self.read_json(CONFIG), asdict(self.config)
+        # What the file left out stays out, since transformers ends a text only with a token that a
+        # file states, and not with one that it assumes.
+        for name, value in self.config.assumed.items():
+            if stored and name not in stored and current[name] == value:
+                del current[name]
+        return stored | current
+
+    def _files_to_save(self) -> dict[str, bytes]:
+        return dict(self.files)
 
     def load_params(self, params: Mapping[str, ArrayLike]) -> None:
         """As for any layer. It also takes transformers' state dict, which repeats a tied weight."""

@@ -36,7 +36,7 @@ class ResNetConfig(Config):
     depths: tuple[int, ...] = (3, 4, 6, 3)  # the blocks in each stage
     layer_type: str = "bottleneck"
     downsample_in_first_stage: bool = False
-    downsample_in_bottleneck: bool = False  # as in the paper: its first convolution has the stride
+    downsample_in_bottleneck: bool = False  # True puts the stride first, as the paper does.
     num_labels: int = 2
 
     sizes = ("num_channels", "embedding_size", "hidden_sizes", "num_labels")

@@ -75,7 +75,7 @@ class CausalSelfAttention(Layer):
 
     def _split_heads(self, x: Variable) -> Variable:
         batch, time, width = x.shape
-        if time == 1:  # In decoding, the heads are already in their order.
+        if time == 1:  # With one position, swapping the axes would move no element.
             return x.reshape(batch, width // self.head_dim, 1, self.head_dim)
         return x.reshape(batch, time, width // self.head_dim, self.head_dim).swapaxes(1, 2)
 
