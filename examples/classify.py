@@ -16,12 +16,19 @@ from PIL import Image, ImageOps
 import refnet
 from refnet._util.tables import printable
 from refnet.cli.terminal import fail
+from refnet.models.config import check_settings
 
-PREPROCESSOR = "preprocessor_config.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # ResNets come with transformers' ConvNext image processor. These are its defaults.
 DEFAULTS = {"size": 384, "crop_pct": 0.875, "resample": Image.Resampling.BICUBIC}
 DEFAULTS |= {"do_rescale": True, "rescale_factor": 1 / 255}
 DEFAULTS |= {"do_normalize": True, "image_mean": 0.5, "image_std": 0.5}
+# Of these settings, only the value given here is implemented.
+FIXED = {"do_resize": True, "do_center_crop": False, "do_pad": False, "default_to_square": False}
+FIXED |= {"data_format": "channels_first"}
+# These change nothing in an RGB picture that is neither cropped a second time nor padded.
+IRRELEVANT = {"image_processor_type", "feature_extractor_type", "processor_class", "do_convert_rgb"}
+IRRELEVANT |= {"crop_size", "pad_size", "device", "return_tensors", "disable_grouping"}
 
 
 def main(
@@ -40,7 +47,8 @@ def main(
         model = refnet.load_pretrained(name)
         if not isinstance(model, refnet.ResNet):
             fail(f"{name!r} is a {type(model).__name__}; expected a ResNet")
-        logits = model(preprocess(image, model.read_json(PREPROCESSOR))[None])
+        settings = model.read_json(PROCESSOR).get("image_processor")  # Newer files have it here.
+        logits = model(preprocess(image, settings or model.read_json(PREPROCESSOR))[None])
     except (OSError, ValueError, TypeError, ImportError) as error:
         fail(str(error))
 
@@ -64,9 +72,7 @@ def preprocess(image: Image.Image, settings: dict[str, Any]) -> np.ndarray:
     kind = settings.get("image_processor_type") or settings.get("feature_extractor_type")
     if not str(kind).startswith("ConvNext"):
         raise ValueError(f"the model has no {PREPROCESSOR} for ConvNext's image processor")
-    for name, implemented in (("do_resize", True), ("do_center_crop", False), ("do_pad", False)):
-        if settings.get(name) not in (None, implemented):
-            raise ValueError(f"{PREPROCESSOR} sets {name}; only {implemented} is implemented")
+    check_settings(PREPROCESSOR, settings, IRRELEVANT.union(DEFAULTS), FIXED)
     settings = DEFAULTS | {name: value for name, value in settings.items() if value is not None}
 
     size = settings["size"]

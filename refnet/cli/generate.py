@@ -14,7 +14,7 @@ from refnet.models.loading import load_pretrained
 
 TOKENS = 50
 EMULATED_SECONDS_PER_WEIGHT = 7e-7  # for one token, as docs/models.md measures it
-# Control characters but for tab and newline, and those that change the direction of the text.
+# Control characters other than tab and newline, and those that change the direction of the text.
 OBEYED_BY_TERMINALS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 PART_OF_A_CHARACTER = "\ufffd"
 
@@ -59,6 +59,8 @@ def generate(
         loaded.stream([ids], tokens, **options)  # It checks them, and computes nothing yet.
     except (ImportError, OSError, TypeError, ValueError) as error:
         fail(str(error))
+    except MemoryError:
+        fail(f"there is not enough memory for {model!r} in {dtype}")
     if executor:
         typer.echo(_about_speed(executor, loaded, tokens), err=True)
         loaded = loaded.on("cuda")
@@ -67,7 +69,7 @@ def generate(
     try:
         try:
             _write(prompt)
-            for piece in _pieces(tokenizer, ids, new_ids):
+            for piece in _pieces(tokenizer, prompt, new_ids):
                 _write(piece)
         finally:
             _write("\n")
@@ -101,17 +103,29 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
 
 
-def _pieces(tokenizer: Any, prompt: list[int], new_ids: Iterable[int]) -> Iterator[str]:
+def _pieces(tokenizer: Any, prompt: str, new_ids: Iterable[int]) -> Iterator[str]:
     """The text that the tokens add. A token may end inside a character, which then waits."""
-    ids = list(prompt)
-    text = shown = tokenizer.decode(ids)
+    from tokenizers.decoders import DecodeStream
+
+    # The stream needs the prompt, since a token's spaces depend on what came before. It would take
+    # a last U+FFFD for part of a character, and would then give the whole prompt again.
+    context = tokenizer.encode(prompt.rstrip(PART_OF_A_CHARACTER)).ids
+    stream, waiting = DecodeStream(context, skip_special_tokens=True), []
     for token in new_ids:
-        ids.append(token)
-        text = tokenizer.decode(ids)  # all of them, since a token's spaces depend on its neighbours
-        if not text.endswith(PART_OF_A_CHARACTER):
-            yield text[len(shown) :]
-            shown = text
-    yield text[len(shown) :]
+        waiting.append(token)
+        try:
+            piece = stream.step(tokenizer, token)
+        except Exception:  # tokenizers raises no narrower kind
+            # With byte fallback, one invalid byte spoils the characters just before it. They have
+            # already been shown, so the stream starts again from here.
+            piece, stream = (
+                tokenizer.decode(waiting),
+                DecodeStream([token], skip_special_tokens=True),
+            )
+        if piece is not None:
+            waiting.clear()
+            yield piece
+    yield tokenizer.decode(waiting)  # A character that was cut off comes out as U+FFFD.
 
 
 def _write(text: str) -> None:

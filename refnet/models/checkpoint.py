@@ -1,24 +1,15 @@
-"""The files of a checkpoint in transformers' format: JSON, and safetensors in one file or shards.
-
-A safetensors file is the length of its header in 8 bytes, the header in JSON, and then the numbers.
-"""
+"""The files of a checkpoint in transformers' format: JSON, and weights in one file or in shards."""
 
 import json
-import math
-import os
 import reprlib
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
-
-from refnet._util.dtypes import FLOAT_TYPES, as_dtype
-from refnet.core.checks import Shape
-from refnet.core.parameters import despite_interrupt
+from refnet._util.files import replace_files
+from refnet.core.backends import Tensor
+from refnet.core.weights import StoredTensor, open_safetensors, safetensors_pieces
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
@@ -32,25 +23,6 @@ TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, *V
 IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # All that belongs to a model, apart from its weights.
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, CHAT_TEMPLATE, *IMAGE_PROCESSOR_FILES)
-
-CHUNK = 2**20  # the elements that are read at a time
-STORED_TYPES = {row.safetensors_name: row.name for row in FLOAT_TYPES.values()}
-
-
-class StoredTensor(NamedTuple):
-    path: Path
-    offset: int
-    shape: Shape
-    type_name: str  # as safetensors writes it, such as "BF16"
-
-    def chunks(self) -> Iterator[np.ndarray]:
-        """The elements in order. They are read and not mapped, since mapped pages stay resident."""
-        size, dtype = math.prod(self.shape), as_dtype(STORED_TYPES[self.type_name])
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for start in range(0, size, CHUNK):
-                count = min(CHUNK, size - start)
-                yield np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
 
 
 def parse_json(name: str, contents: bytes) -> dict[str, Any]:
@@ -87,55 +59,45 @@ def _shards(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def read_headers(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    """Where each tensor lies. None of them is read."""
+@contextmanager
+def open_tensors(paths: Iterable[Path]) -> Iterator[dict[str, StoredTensor]]:
+    """The tensors of all the files, which can be read until the block ends."""
     tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        with path.open("rb") as file:
-            try:
-                safe_open(path, "numpy")  # It checks the header against the length of the file.
-            except SafetensorError as error:
-                raise ValueError(
-                    f"{str(path)!r} is cut off, or is not a safetensors file ({str(error)!r})"
-                ) from None
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            if name in tensors:
-                raise ValueError(f"{name!r} is in both {tensors[name].path.name} and {path.name}")
-            offset = 8 + length + entry["data_offsets"][0]
-            tensors[name] = StoredTensor(path, offset, tuple(entry["shape"]), entry["dtype"])
-    return tensors
+    with ExitStack() as stack:
+        for path in paths:
+            for name, tensor in stack.enter_context(open_safetensors(path)).tensors.items():
+                if name in tensors:
+                    raise ValueError(
+                        f"{name!r} is in both {file_of(tensors[name])} and {path.name}"
+                    )
+                tensors[name] = tensor
+        yield tensors
+
+
+def file_of(tensor: StoredTensor) -> str:
+    return Path(tensor.file.name).name
 
 
 def write_checkpoint(
-    folder: Path, tensors: Mapping[str, np.ndarray], files: Mapping[str, bytes]
+    folder: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]
 ) -> None:
-    """Every file is written in full before any replaces an old one, so a failure loses nothing."""
+    """Write the weights and the small files, and delete whatever else an older model had there."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{str(folder)!r} has an {ADAPTER_CONFIG}, and transformers would apply that adapter "
+            "to the saved model. Choose another folder"
+        )
     folder.mkdir(parents=True, exist_ok=True)
-    names = [WEIGHTS, *files]
-    for name in names:
-        if (folder / name).is_dir():
-            raise IsADirectoryError(f"{str(folder / name)!r} is a folder; expected a file or none")
-    with tempfile.TemporaryDirectory(prefix=".refnet-", dir=folder) as temporary:
-        staged = Path(temporary)
-        for name, contents in files.items():
-            (staged / name).write_bytes(contents)
-        try:
-            save_file(dict(tensors), staged / WEIGHTS, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {str(folder / WEIGHTS)!r} ({error})") from None
-        (staged / WEIGHTS).chmod((staged / CONFIG).stat().st_mode)  # safetensors makes it private
-        for name in names:
-            with (staged / name).open("rb+") as file:
-                os.fsync(file.fileno())
+    weights = safetensors_pieces(tensors, metadata={"format": "pt"})
+    replace_files(folder, {WEIGHTS: weights, **files}, remove=_outdated_files(folder, files))
 
-        def commit() -> None:
-            for name in names:
-                if (staged / name).exists():
-                    os.replace(staged / name, folder / name)
 
-        despite_interrupt(commit)
-    for outdated in (folder / INDEX, *folder.glob("model-?????-of-?????.safetensors")):
-        outdated.unlink(missing_ok=True)
+def _outdated_files(folder: Path, files: Mapping[str, bytes]) -> list[str]:
+    if not any((folder / name).exists() for name in (CONFIG, WEIGHTS, INDEX)):
+        # There is no older model, so a tokenizer here was put here for the new one. It stays,
+        # unless the model brings its own, with which it must not be mixed.
+        return [GENERATION_CONFIG, *(TOKENIZER_FILES if TOKENIZER in files else ())]
+    shards = [path.name for path in folder.glob("model-?????-of-?????.safetensors")]
+    with suppress(OSError, ValueError):  # There may be no index, or a broken one.
+        shards += _shards(folder)
+    return [*SMALL_FILES, INDEX, *shards]

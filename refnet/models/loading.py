@@ -1,9 +1,9 @@
 """From a hub name or a folder to a model. All is checked before the first weight is allocated."""
 
-import math
 import os
 import reprlib
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,15 @@ from refnet.core.checks import error_message
 from refnet.core.initializers import shapes_only
 from refnet.core.names import a_few
 from refnet.core.parameters import copy_as
+from refnet.core.weights import READABLE_TYPES, StoredTensor
 from refnet.models import checkpoint, hub
 from refnet.models.checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,
     INDEX,
     SMALL_FILES,
-    STORED_TYPES,
     VOCABULARY_FILES,
     WEIGHTS,
-    StoredTensor,
 )
 from refnet.models.config import Config
 from refnet.models.gpt2 import GPT2
@@ -78,26 +77,33 @@ def load_pretrained(name: str | os.PathLike[str], dtype: DTypeLike = "float32") 
     for shard in shards:
         if not (folder / shard).is_file():
             raise FileNotFoundError(_lacking(name, shard, folder, is_remote=snapshot is not None))
-    stored = checkpoint.read_headers(folder / shard for shard in shards)
+    with checkpoint.open_tensors(folder / shard for shard in shards) as stored:
+        model = _build(family, config, stored, dtype)
+    model.files, model.uncached_files = files, listed.intersection(needed).difference(files)
+    return model
 
+
+def _build(family: type[Pretrained], config: Config, stored: Stored, dtype: np.dtype) -> Pretrained:
     _check_sizes(config, stored)
     with shapes_only():
         model = family(**asdict(config))
-    model.files, model.uncached_files = files, listed.intersection(needed).difference(files)
     stored = _under_own_names(model, stored)
     _check_tensors(model, stored)
     for arrays, wanted in ((model._parameters(), dtype), (model._buffers(), compute_type(dtype))):
-        for key, array in arrays.items():
-            array.value = _read(model, key, stored[key], wanted)
+        for name, array in arrays.items():
+            array.value = stored[name].read(partial(copy_as, model, name, dtype=wanted), wanted)
     return model
 
 
 def _fetch_weights(snapshot: hub.Snapshot) -> None:
-    """One file comes before shards, unless the hub is out of reach and the cache has an index."""
-    has_index = (snapshot.folder / INDEX).is_file()
-    if WEIGHTS in snapshot.listed and not (snapshot.is_offline and has_index):
-        snapshot.fetch([WEIGHTS])
-    elif INDEX in snapshot.listed and not (snapshot.folder / WEIGHTS).is_file():
+    """One file comes before shards, unless it cannot be downloaded and the cache has an index."""
+    if WEIGHTS in snapshot.listed:
+        try:
+            snapshot.fetch([WEIGHTS])
+        except ConnectionError:
+            if not (snapshot.folder / INDEX).is_file():
+                raise
+    elif INDEX in snapshot.listed:
         snapshot.fetch([INDEX])
     snapshot.fetch(checkpoint.weight_files(snapshot.folder))
 
@@ -168,7 +174,7 @@ def _under_own_names(model: Pretrained, stored: Stored) -> Stored:
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
-    is_readable = a.type_name in STORED_TYPES and b.type_name in STORED_TYPES
+    is_readable = a.type_name in READABLE_TYPES and b.type_name in READABLE_TYPES
     return is_readable and a.shape == b.shape and all(map(np.array_equal, a.chunks(), b.chunks()))
 
 
@@ -181,20 +187,9 @@ def _check_tensors(model: Pretrained, stored: Stored) -> None:
     for name, parameter in wanted.items():
         tensor, shape = stored[name], parameter.value.shape
         if tensor.shape != shape:
-            got = f"has shape {tensor.shape} in {tensor.path.name}"
+            got = f"has shape {tensor.shape} in {checkpoint.file_of(tensor)}"
             lacking, config = set(shape) - set(tensor.shape), model.config
             settings = [size for size in config.sizes if lacking & set(_entries(config, size))]
             source = f"{' and '.join(settings)} in {CONFIG}" if settings else CONFIG
             raise ValueError(error_message(model, repr(name), got, f"{shape}, by {source}"))
-        checks.choice(model, f"the dtype of {name!r}", tensor.type_name, STORED_TYPES)
-
-
-def _read(model: Pretrained, name: str, tensor: StoredTensor, dtype: np.dtype) -> np.ndarray:
-    """A chunk at a time, so that no tensor is ever held twice."""
-    array, start = np.empty(math.prod(tensor.shape), dtype), 0
-    for chunk in tensor.chunks():
-        may_overflow = not np.can_cast(chunk.dtype, dtype)
-        values = copy_as(model, name, chunk, dtype) if may_overflow else chunk
-        array[start : start + chunk.size] = values
-        start += chunk.size
-    return array.reshape(tensor.shape)
+        checks.choice(model, f"the dtype of {name!r}", tensor.type_name, READABLE_TYPES)

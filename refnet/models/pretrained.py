@@ -56,7 +56,7 @@ class Pretrained(Layer):
             "dtype": str(self.dtype),
         }
         files = self._files_to_save() | {CONFIG: to_json(settings)}
-        tensors = {name: np.asarray(p.value, order="C") for name, p in self._state().items()}
+        tensors = {name: held.value for name, held in self._state().items()}
         # PyTorch's batch norm has a count of its batches, which nothing reads.
         tensors |= {name: np.zeros((), np.int64) for name in self._unused_names()}
         write_checkpoint(Path(folder).expanduser(), tensors, files)

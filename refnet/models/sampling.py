@@ -24,9 +24,8 @@ class Sampler:
         temperature: float | None,
         top_k: int | None,
         seed: Seed,
-        settings: GenerationConfig | None = None,
+        settings: GenerationConfig,
     ) -> None:
-        settings = settings or GenerationConfig()
         if temperature is None:
             temperature = settings.temperature if asks_for_sampling(None, top_k, seed) else 0.0
         self.temperature = checks.not_negative(owner, "temperature", temperature)

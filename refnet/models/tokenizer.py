@@ -212,20 +212,26 @@ def _special_tokens(model: Pretrained, settings: Mapping[str, Any]) -> dict[str,
     merged = dict(settings)
     if ADDITIONAL in merged and not merged.get(EXTRA):
         merged[EXTRA] = merged.pop(ADDITIONAL)
-    if isinstance(merged.get(EXTRA), dict):  # tokens with roles of the model's own
-        merged |= merged.pop(EXTRA)
-    merged |= _of_type(dict, merged, "model_specific_special_tokens")
+    # A model may have roles of its own, such as image_token. They get their ids after the others.
+    texts = [name for name, value in merged.items() if isinstance(value, str)]
+    own = {
+        name: merged.pop(name) for name in texts if name.endswith("_token") and name not in ROLES
+    }
+    if isinstance(merged.get(EXTRA), dict):
+        own |= merged.pop(EXTRA)
+    own = own or _of_type(dict, merged, "model_specific_special_tokens")
 
     older = {} if "added_tokens_decoder" in settings else model.read_json(SPECIAL_TOKENS)
     roles = [name for name, value in older.items() if _names_a_token(name, value)]
     check_settings(SPECIAL_TOKENS, older, {EXTRA, ADDITIONAL, *roles}, fixed={})
     if isinstance(older.get(EXTRA), dict):
-        older |= older.pop(EXTRA)
+        own = own | older.pop(EXTRA)
     elif EXTRA in older:
         older[EXTRA] = _of_type(list, merged, EXTRA) + _of_type(list, older, EXTRA)
-    # Only for a role of the model's own does tokenizer_config.json come first.
-    own_roles = {name: settings[name] for name in roles if name in settings and name not in ROLES}
-    merged |= older | own_roles
+    if unknown := [name for name in own if not name.endswith("_token")]:
+        got = f"has the role {reprlib.repr(unknown[0])}"
+        raise ValueError(error_message(model, EXTRA, got, "a name that ends in _token"))
+    merged |= older | own
     merged[EXTRA] = _of_type(list, merged, EXTRA if EXTRA in merged else ADDITIONAL)
     return merged
 
@@ -239,13 +245,15 @@ def _numbered_tokens(model: Pretrained, stored: Any, settings: Mapping[str, Any]
         return {int(id_): _token("added_tokens_decoder", token) for id_, token in listed.items()}
 
     merged = _special_tokens(model, settings)
-    special = [_content(merged.get(role)) for role in ROLES]
-    if settings.get(EXTRA) or settings.get(ADDITIONAL) or EXTRA in model.read_json(SPECIAL_TOKENS):
+    map_file = model.read_json(SPECIAL_TOKENS)
+    special = [_content(map_file[role]) if role in map_file else merged.get(role) for role in ROLES]
+    if settings.get(EXTRA) or settings.get(ADDITIONAL) or EXTRA in map_file:
         special += merged[EXTRA]
     older = {}
     for text, id_ in model.read_json(ADDED_TOKENS).items():
         checks.integer(model, f"the id of {reprlib.repr(text)} in {ADDED_TOKENS}", id_)
-        older[id_] = _token(ADDED_TOKENS, text, special=text in special)
+        flags = {"special": text in special, "normalized": text not in special}
+        older[id_] = _token(ADDED_TOKENS, {"content": text, **flags})
     return older | stored.get_added_tokens_decoder()
 
 
@@ -257,8 +265,9 @@ def _add_tokens(tokenizer: Any, numbered: Mapping[int, Any], settings: Mapping[s
     unnamed = [_token(EXTRA, token, special=isinstance(token, str)) for token in settings[EXTRA]]
 
     new = [numbered[id_] for id_ in sorted(numbered)]
+    has_a_role = {token.content for token in named}
     for token in new + unnamed:
-        if token.content in (other.content for other in named):
+        if token.content in has_a_role:
             token.special = True
     tokenizer.add_tokens(new)
     for id_, token in numbered.items():

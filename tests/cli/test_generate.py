@@ -2,7 +2,6 @@
 
 import re
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,26 +12,18 @@ from refnet.cuda import executor
 from refnet.models.language_model import LanguageModel
 from tests.helpers import command
 from tests.models.small import edit_config, reciting
+from tests.models.small_tokenizers import byte_fallback, byte_level
 
-END = 256
-
-
-class ByteTokenizer:
-    """So that these tests need no extra. tests/peers runs the command with real tokenizers."""
-
-    def encode(self, text):
-        return SimpleNamespace(ids=list(text.encode()))
-
-    def decode(self, ids):
-        return bytes(token for token in ids if token != END).decode(errors="replace")
+END = 256  # in the byte-level tokenizer
+SPACE = 256  # in the one with byte fallback
 
 
 @pytest.fixture
-def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(LanguageModel, "tokenizer", ByteTokenizer())
-
+def saved(tmp_path):
     def save(text):
-        reciting([*text.encode(), END, *b"never"], eos_token_id=END).save_pretrained(tmp_path)
+        model = reciting([*text.encode(), END, *b"never"], eos_token_id=END)
+        model.tokenizer = byte_level()
+        model.save_pretrained(tmp_path)
         return tmp_path
 
     return save
@@ -76,6 +67,25 @@ def test_a_character_that_is_cut_off_is_marked(saved):
     assert command("generate", saved("a🙂"), "a", "--tokens", 2).stdout == "a\ufffd\n"
 
 
+def test_a_prompt_that_ends_like_a_cut_off_character_is_shown_once(saved):
+    assert command("generate", saved("a\ufffdbc"), "a\ufffd").stdout == "a\ufffdbc\n"
+
+
+@pytest.mark.parametrize(
+    ("new", "shown"),
+    [
+        ([SPACE, *"茶".encode(), SPACE, *"🍵".encode()], "a 茶 🍵"),
+        ([*"é".encode(), 0xE8, SPACE, *"é".encode(), SPACE, *b"!"], "aé\ufffd é !"),
+    ],
+)
+def test_byte_fallback_keeps_spaces_and_survives_an_invalid_byte(new, shown, tmp_path):
+    tokenizer = byte_fallback()
+    model = reciting([*tokenizer.encode("a").ids, *new], tokenizer.get_vocab_size())
+    model.tokenizer = tokenizer
+    model.save_pretrained(tmp_path)
+    assert command("generate", tmp_path, "a").stdout == shown + "\n"
+
+
 def test_markup_and_escape_codes_stay_text(saved):
     text = "\x1b[2J [b]:smile:[/b]\t\x1b]0;title\x07\n\r\x08\x9b\u202e"
     done = command("generate", saved(text), "\x1b[")
@@ -107,6 +117,7 @@ def test_cuda_names_its_executor_and_its_pace_first(saved, launches, tokens):
         (["a", "--temperature", "inf"], {}, "temperature is inf"),
         (["a"], {"model_type": "\x1b[31m"}, r"model_type is '\x1b[31m'"),
         (["a"], {"n_layer": 2}, "the weights lack"),
+        (["a"], {"num_beams": 2}, "num_beams is 2"),
     ],
 )
 def test_bad_input_gets_one_line(saved, arguments, settings, message):
@@ -125,9 +136,10 @@ def test_a_missing_tokenizer_or_extra_gets_one_line(tmp_path, monkeypatch):
         assert (done.exit_code, done.stderr.count("\n"), message in done.stderr) == (2, 1, True)
 
 
-def test_logits_that_overflow_get_one_line(saved, tmp_path):
+def test_logits_that_overflow_get_one_line(tmp_path):
     model = reciting(list(b"abcdefgh"))
     model.params["transformer.ln_f.weight"] = np.full(8, 6e4)
+    model.tokenizer = byte_level()
     model.save_pretrained(tmp_path)
     done = command("generate", tmp_path, "a", "--dtype", "float16")
     assert (done.exit_code, done.stdout) == (2, "a\n")

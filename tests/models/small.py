@@ -35,6 +35,14 @@ def reciting(tokens, vocab_size=257, **settings):
     return model
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value))
+
+
 def edit_config(folder, **settings):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))

@@ -10,8 +10,19 @@ import pytest
 from safetensors.numpy import load_file
 
 from refnet import load_pretrained
+from refnet.core import weights
 from refnet.models import checkpoint
-from tests.models.small import FAMILIES, IDS, edit_config, edit_tensors, shard, small, write_index
+from tests.helpers import python
+from tests.models.small import (
+    FAMILIES,
+    IDS,
+    contents,
+    edit_config,
+    edit_tensors,
+    shard,
+    small,
+    write_index,
+)
 
 GAIN = "transformer.ln_f.weight"
 
@@ -92,6 +103,7 @@ def test_older_gpt2_files_have_no_prefix_and_hold_masks_and_the_head(folder):
     [
         {"rope_theta": 50, "rope_scaling": None},
         {"rope_parameters": {"rope_theta": 50, "rope_type": "default"}},
+        {"rope_theta": 50, "rope_scaling": {"rope_type": "default"}},
     ],
 )
 def test_rope_theta_in_either_place(settings, tmp_path):
@@ -109,7 +121,7 @@ def test_a_config_that_was_saved_on_windows(folder, encoding):
 
 @pytest.mark.parametrize(("stored", "loaded"), [("bfloat16", "float32"), ("float32", "float16")])
 def test_loading_holds_no_weight_twice(stored, loaded, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "CHUNK", 10_000)
+    monkeypatch.setattr(weights, "CHUNK", 10_000)
     model = small("gpt2", vocab_size=50_000).astype(stored)
     model.save_pretrained(tmp_path)
     size = sum(param.nbytes for param in model.astype(loaded).params.values())
@@ -128,15 +140,71 @@ def test_a_state_dict_may_repeat_a_tied_head():
 
 
 def test_a_save_that_fails_leaves_the_old_model(folder, monkeypatch):
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def fill_the_disk(tensors, metadata):
+        yield b"half"
         raise OSError("No space left on device")
 
-    before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+    shard(folder)
+    (folder / "generation_config.json").write_text("{}")
+    before = contents(folder)
+    monkeypatch.setattr(checkpoint, "safetensors_pieces", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         small("llama").save_pretrained(folder)
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    assert contents(folder) == before
+
+
+def test_a_save_deletes_the_files_of_an_older_model_and_no_others(folder):
+    write_index(folder, {"a": "part.safetensors"})
+    older = "generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json "
+    older += "added_tokens.json vocab.json merges.txt tokenizer.model chat_template.jinja "
+    older += "preprocessor_config.json part.safetensors model-00001-of-00003.safetensors"
+    unrelated = {"README.md", "notes.json", "optimizer.safetensors"}
+    for name in (*older.split(), *unrelated):
+        (folder / name).write_text("{}")
+    small("llama").save_pretrained(folder)
+    assert contents(folder).keys() == {"config.json", "model.safetensors", *unrelated}
+
+
+def test_a_tokenizer_that_was_saved_before_the_first_model_stays(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("mine")
+    small("gpt2").save_pretrained(tmp_path)
+    assert (tmp_path / "tokenizer.json").read_text() == "mine"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_private_weights_stay_private(folder, is_sharded):
+    if is_sharded:
+        shard(folder)
+    for path in folder.glob("*.safetensors"):
+        path.chmod(0o600)
+    small("llama").save_pretrained(folder)
+    assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o600
+
+
+def test_saving_copies_no_weights(tmp_path):
+    model = small("gpt2", vocab_size=50_000)
+    size = sum(param.nbytes for param in model.params.values())
+    assert peak_bytes(lambda: model.save_pretrained(tmp_path)) < 0.1 * size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+def test_with_little_memory_a_save_works_and_a_load_raises_memory_error(tmp_path):
+    script = """if True:
+        import resource, sys
+        from refnet import GPT2, load_pretrained
+        model = GPT2(vocab_size=2**18, n_embd=64, n_layer=1, n_head=1)  # 64 MiB
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**22, resource.RLIM_INFINITY))
+        model.save_pretrained(sys.argv[1])
+        try:
+            load_pretrained(sys.argv[1])
+        except MemoryError:
+            print("MemoryError")
+    """
+    done = python("-c", script, tmp_path)
+    assert done.stdout == "MemoryError\n", done.stderr
+    (tmp_path / "model.safetensors").unlink()  # pytest keeps its last temporary folders
 
 
 # Bad input
@@ -216,7 +284,7 @@ def test_a_weight_that_the_dtype_cannot_hold(folder):
 def test_a_file_that_is_cut_off(folder, length):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:length])
-    assert "model.safetensors' is cut off, or is not a safetensors file" in refusal(folder)
+    assert "model.safetensors' is not a whole safetensors file" in refusal(folder)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +294,13 @@ def test_a_file_that_is_cut_off(folder, length):
 def test_a_broken_config(folder, text, message):
     (folder / "config.json").write_text(text)
     assert f"config.json {message}" in refusal(folder)
+
+
+def test_an_adapter_is_neither_ignored_nor_left_to_change_another_model(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    assert "does not implement adapters" in refusal(folder)
+    with pytest.raises(FileExistsError, match="Choose another folder"):
+        small("llama").save_pretrained(folder)
 
 
 def test_a_missing_file(folder):

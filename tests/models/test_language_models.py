@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 
 import refnet
+from refnet.models.generation import GenerationConfig
 from refnet.models.sampling import Sampler
 from refnet.models.self_attention import KeyValueCache
 from tests.helpers import assert_close
@@ -185,7 +186,8 @@ def test_a_seed_repeats_a_sample(model):
 )
 def test_tokens_are_drawn_in_proportion(temperature, top_k, weights):
     logits, draws = np.append(np.log([2, 8, 1, 4]) + 1000, -np.inf), 20_000
-    tokens = Sampler(None, temperature, top_k, seed=0)(np.tile(logits, (draws, 1)))
+    sample = Sampler(None, temperature, top_k, seed=0, settings=GenerationConfig())
+    tokens = sample(np.tile(logits, (draws, 1)))
     counts, expected = np.bincount(tokens, minlength=5), draws * np.divide(weights, sum(weights))
     assert not counts[expected == 0].any()
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3

@@ -214,6 +214,13 @@ def test_the_example_lists_the_likeliest_labels_as_text(model, folder, photo):
             "no preprocessor_config",
         ),
         (lambda _, folder: write_preprocessor(folder, do_center_crop=True), "do_center_crop"),
+        (lambda _, folder: write_preprocessor(folder, do_flip_channel_order=True), "do_flip"),
+        (
+            lambda _, folder: (folder / "processor_config.json").write_text(
+                '{"image_processor": {"image_processor_type": "ViTImageProcessor"}}'
+            ),
+            "for ConvNext's image processor",
+        ),
         (lambda _, folder: write_preprocessor(folder, size={"height": 9}), "a shortest_edge"),
     ],
 )

@@ -9,8 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import refnet
-from tests.helpers import command, python
-from tests.models.small import reciting, shard
+from tests.helpers import python
+from tests.models.small import reciting, shard, write_index
+from tests.models.small_tokenizers import byte_level
 from tests.peers.conftest import peer
 
 COMMIT, TEXT = "c0ffee" * 6 + "abcd", "Tea: 茶 🍵"
@@ -18,22 +19,10 @@ COMMIT, TEXT = "c0ffee" * 6 + "abcd", "Tea: 茶 🍵"
 pytestmark = pytest.mark.thorough
 
 
-@pytest.fixture(params=["byte level"])
-def folder(request, tmp_path):
-    """A model that recites TEXT. Its tokenizer splits characters as GPT-2's or Llama 2's does."""
-    tokenizers = peer("tokenizers")
-    decoders, models, pre = tokenizers.decoders, tokenizers.models, tokenizers.pre_tokenizers
-    if request.param == "byte level":
-        vocabulary = {token: i for i, token in enumerate(sorted(pre.ByteLevel.alphabet()))}
-        tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
-        tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-    else:
-        vocabulary = {f"<0x{i:02X}>": i for i in range(256)} | {"▁": 256}
-        tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-        tokenizer.pre_tokenizer = pre.Metaspace()
-        steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+@pytest.fixture
+def folder(tmp_path):
+    """A model that recites TEXT."""
+    tokenizer = byte_level()
     reciting(tokenizer.encode(TEXT).ids).save_pretrained(tmp_path / "model")
     tokenizer.enable_truncation(1)  # as some published files have it
     tokenizer.save(str(tmp_path / "model" / "tokenizer.json"))
@@ -93,15 +82,32 @@ def dead_port():
 
 
 @pytest.fixture
-def generate(tmp_path):
-    """In a new process, since the client reads its environment once."""
+def client(tmp_path):
+    """Runs Python in a new process, since the hub's client reads its environment once."""
     peer("huggingface_hub")
 
-    def run(name, port, offline="0"):
+    def run(port, *arguments, offline="0"):
         env = {"HF_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "cache")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "no_proxy": "127.0.0.1"}
         env |= {"HF_HUB_OFFLINE": offline, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
-        return python("-m", "refnet", "generate", name, "Tea:", **env)
+        return python(*arguments, **env)
+
+    return run
+
+
+@pytest.fixture
+def generate(client):
+    def run(name, port, offline="0"):
+        return client(port, "-m", "refnet", "generate", name, "Tea:", offline=offline)
+
+    return run
+
+
+@pytest.fixture
+def fill_cache(client, hub):
+    def run(call):
+        done = client(hub.server_port, "-c", f"import huggingface_hub as hub; {call}")
+        assert done.returncode == 0, done.stderr
 
     return run
 
@@ -109,12 +115,6 @@ def generate(tmp_path):
 def error_of(done):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
     return done.stderr
-
-
-@pytest.mark.parametrize("folder", ["byte level", "byte fallback"], indirect=True)
-def test_spaces_and_split_characters_come_out_whole(folder):
-    for prompt in ("Tea:", "Tea: 茶"):
-        assert command("generate", folder, prompt).stdout == TEXT + "\n"
 
 
 def test_a_broken_tokenizer(folder):
@@ -131,6 +131,64 @@ def test_shards_are_downloaded_and_then_work_with_no_network(folder, hub, dead_p
     assert hub.fetched == needed
     done = generate("own/model", dead_port)
     assert (done.stdout, done.stderr) == (TEXT + "\n", "")
+
+
+@pytest.mark.parametrize(
+    ("call", "offline"),
+    [
+        ("hub.snapshot_download('own/model', allow_patterns={})", "0"),
+        ("hub.snapshot_download('own/model', allow_patterns={})", "1"),
+        ("[hub.hf_hub_download('own/model', file) for file in {}]", "1"),  # as transformers does
+    ],
+)
+def test_a_cache_that_lacks_only_what_is_not_needed(
+    folder, fill_cache, generate, dead_port, call, offline
+):
+    (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    needed = [path.name for path in folder.iterdir()]
+    for name in ("chat_template.jinja", "special_tokens_map.json", "vocab.json"):
+        (folder / name).write_text("{}")
+    fill_cache(call.format(needed))
+    done = generate("own/model", dead_port, offline)
+    assert (done.stdout, done.stderr) == (TEXT + "\n", "")
+
+
+def test_a_cache_that_lacks_settings_gives_logits_but_no_text(
+    folder, hub, fill_cache, client, generate, dead_port, tmp_path
+):
+    needed = [path.name for path in folder.iterdir()]
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        (folder / name).write_text("{}")
+    fill_cache(f"hub.snapshot_download('own/model', allow_patterns={needed})")
+    script = """if True:
+        import sys, refnet
+        model = refnet.load_pretrained("own/model")
+        print(chr(model([[0]]).argmax()))
+        for needs_a_file in (lambda: model.tokenizer, lambda: model.generate([[0]])):
+            try:
+                needs_a_file()
+            except ConnectionError as error:
+                print(str(error).partition(" is not in the cache")[0])
+        model.save_pretrained(sys.argv[1])
+    """
+    done = client(dead_port, "-c", script, tmp_path / "saved")
+    files = ["the model's tokenizer_config.json", "the model's generation_config.json"]
+    assert done.stdout.splitlines() == [TEXT[1], *files]
+    assert "saved without its generation_config.json, tokenizer_config.json" in done.stderr
+    assert generate("own/model", hub.server_port).stdout == TEXT + "\n"
+
+
+def test_a_cache_that_lacks_a_shard_names_it(folder, fill_cache, generate, dead_port):
+    last = max(shard(folder).values())
+    fill_cache(f"hub.snapshot_download('own/model', ignore_patterns={last!r})")
+    assert f"{last} of 'own/model' is not in the cache" in error_of(
+        generate("own/model", dead_port, "1")
+    )
+
+
+def test_one_file_of_weights_comes_before_an_index(folder, hub, generate):
+    write_index(folder, {"a": "gone.safetensors"})
+    assert generate("own/model", hub.server_port).stdout == TEXT + "\n"
 
 
 @pytest.mark.parametrize("offline", ["0", "1"])

@@ -1,13 +1,14 @@
 """GPT-2 and Llama against transformers: small random models, and then the published ones."""
 
 import doctest
+import json
 
 import numpy as np
 import pytest
 
 import refnet
 from tests.helpers import ROOT, command
-from tests.models.small import FAMILIES, GPT2, IDS, LLAMA, edit_config, small
+from tests.models.small import FAMILIES, GPT2, IDS, LLAMA, edit_config, small, write_json
 from tests.peers.conftest import gap
 
 SMALL = {
@@ -151,6 +152,22 @@ def test_scaled_rotary_positions_are_refused_by_name(rope, transformers, tmp_pat
         refnet.load_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("rope_theta", [None, 500.0])
+@pytest.mark.parametrize("scaling", [{}, {"rope_type": "default"}, {"rope_theta": 5.0}], ids=str)
+def test_rope_theta_in_several_places(rope_theta, scaling, torch, transformers, tmp_path):
+    small("llama", rope_theta=rope_theta or 1e4).save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    if rope_theta is None:
+        del settings["rope_theta"]
+    settings |= {"rope_scaling": scaling, "rope_parameters": {"rope_theta": 50.0}}
+    write_json(tmp_path / "config.json", settings)
+    for _ in ("as it came", "as refnet saved it"):
+        ours = refnet.load_pretrained(tmp_path)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert gap(ours(IDS), theirs(torch.tensor(IDS)).logits) < 1e-5
+        ours.save_pretrained(tmp_path)
+
+
 def test_the_example_in_the_docs(transformers):
     example = (ROOT / "docs" / "models.md").read_text("utf-8").split("```pycon")[1].split("```")[0]
     test = doctest.DocTestParser().get_doctest(example, {}, "models.md", None, 0)
@@ -170,7 +187,8 @@ def test_a_published_model(name, torch, transformers, tmp_path):
 
     ours.save_pretrained(tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert tokenizer(text).input_ids == ids[0]
+    for sample in (text, " a  12 <|endoftext|> b"):
+        assert tokenizer(sample).input_ids == ours.tokenizer.encode(sample).ids
     shown = command("generate", tmp_path, text, "--tokens", 4).stdout
     assert shown == tokenizer.decode(expected[0, : len(ids[0]) + 4]) + "\n"
     saved = transformers.GenerationConfig.from_pretrained(tmp_path)
