@@ -61,7 +61,7 @@ def test_transformers_opens_a_model_that_has_learnt_the_text(small_model, tmp_pa
     done = python(SCRIPT, text, *options)
     assert done.returncode == 0, done.stderr
     assert "216 tokens to train on, and 24 held out" in done.stdout
-    assert "41/41" in done.stderr
+    assert done.stderr == ""  # The progress bar is drawn only on a terminal.
     before, after = map(float, re.search(r"from (\S+) to (\S+)\.", done.stdout).groups())
     assert before == pytest.approx(np.log(9), abs=0.2)  # a guess among the nine tokens
     assert after < 0.3
