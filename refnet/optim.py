@@ -8,15 +8,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from refnet._util.dtypes import compute_type
+from refnet._util.first_use import defer_interrupts
 from refnet.core import checks
 from refnet.core.backends import CPU, Tensor
 from refnet.core.checks import error_message
-from refnet.core.gradients import checked_layer, clip_by_global_norm, total_gradient
+from refnet.core.gradients import checked_layer, clip_by_global_norm
 from refnet.core.inputs import as_numbers
 from refnet.core.layer import Layer
-from refnet.core.names import check_names
+from refnet.core.names import a_few, check_names
 from refnet.core.optimizer_state import open_state, write_state
-from refnet.core.parameters import aliases, despite_interrupt, store
+from refnet.core.parameters import Parameter, aliases, check_backend, store, total_gradient
 from refnet.core.weights import StoredTensor
 from refnet.cpu.optim import adam_step, sgd_step
 from refnet.cuda import DeviceArray
@@ -62,6 +63,7 @@ class _Optimizer:
         vars(self).update(self._checked_options(options))
         self._steps = 0
         self._states: dict[str, _State] = {}
+        self._trained: dict[str, Parameter] | None = None  # what the states belong to
 
     def step(self, grads: Mapping[str, Any]) -> None:
         """Give the layer updated parameters, from the gradients that its `backward` returned.
@@ -69,7 +71,7 @@ class _Optimizer:
         Tied names take one step, on the sum of their gradients. If the call is interrupted, either
         all of the step has been taken or none of it.
         """
-        backend, parameters = self.layer.backend, self.layer._parameters()
+        backend, parameters = self.layer.backend, self._parameters()
         check_names(self.layer, "grads", grads, [[name] for name in parameters])
         taken = {name: self._take(name, grads[name], p.value) for name, p in parameters.items()}
 
@@ -83,15 +85,27 @@ class _Optimizer:
             updated[parameter] = backend.asarray(master, param.dtype).reshape(param.shape)
             states[name] = _State(updated[parameter], master, tuple(new_moments))
 
-        def commit() -> None:
+        with defer_interrupts():
             store(updated)
-            self._states.update(states)
-            self._steps = step
+            self._steps, self._states, self._trained = step, states, parameters
 
-        despite_interrupt(commit)
+    def _parameters(self) -> dict[str, Parameter]:
+        """The layer's parameters, which must be the ones that the state belongs to."""
+        parameters, trained = self.layer._parameters(), self._trained
+        if trained is not None and parameters != trained:
+            changed = [n for n in parameters | trained if parameters.get(n) is not trained.get(n)]
+            got = f"has had {a_few(changed)} replaced, added, removed or tied"
+            expected = "the parameters of the earlier steps. Make a new optimiser"
+            raise ValueError(error_message(self, "the layer", got, expected))
+        for name, parameter in parameters.items():
+            check_backend(self, self.layer.backend, name, parameter)
+        return parameters
 
     def _take(self, name: str, grad: Any, param: Tensor) -> Tensor:
         what = f"grads[{name!r}]"
+        if isinstance(grad, DeviceArray) and self.layer.backend is CPU:
+            expected = "the layer's own. `on` gives a copy, so make the optimiser after calling it"
+            raise TypeError(error_message(self, what, "is from the other back end", expected))
         grad = as_numbers(self, what, grad, self.layer.backend)
         if grad.shape != param.shape:
             raise ValueError(error_message(self, what, f"has shape {grad.shape}", str(param.shape)))
@@ -139,7 +153,7 @@ class _Optimizer:
         under "state" the arrays of each parameter. Later steps leave it as it is.
         """
         state = {}
-        for parameter, (name, *_) in aliases(self.layer._parameters()).items():
+        for parameter, (name, *_) in aliases(self._parameters()).items():
             param = parameter.value
             master, moments = self._resume(name, param)
             arrays = zip(self._keys_for(param), (*moments, master), strict=False)
@@ -156,10 +170,13 @@ class _Optimizer:
             raise ValueError(error_message(self, "the state", got, repr(self._algorithm)))
         options = self._checked_options(state_dict["options"])
         steps = checks.integer(self, "step", state_dict["step"], least=0)
-        params = {names[0]: p.value for p, names in aliases(self.layer._parameters()).items()}
+        parameters = self.layer._parameters()
+        params = {names[0]: p.value for p, names in aliases(parameters).items()}
         self._check_keys("the state", state_dict["state"], params)
         states = {n: self._loaded(n, state_dict["state"][n], param) for n, param in params.items()}
-        despite_interrupt(lambda: vars(self).update(options, _steps=steps, _states=states))
+        with defer_interrupts():
+            vars(self).update(options)
+            self._steps, self._states, self._trained = steps, states, parameters
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `state_dict` as safetensors. If that fails, an old file stays."""

@@ -1,4 +1,5 @@
 import itertools
+import signal
 import sys
 from functools import partial
 
@@ -186,14 +187,14 @@ def test_the_norm_of_zeros_and_of_nan(device):
 
 
 def was_interrupted(work, line):
-    """Run `work`, and raise KeyboardInterrupt as it comes to this many lines of refnet's code."""
+    """Run `work`, and press Ctrl-C as it comes to this many lines of refnet's code."""
     lines = itertools.count()
 
     def trace(frame, event, _):
         if not frame.f_globals.get("__name__", "").startswith("refnet."):
             return None
         if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
         return trace
 
     previous = sys.gettrace()

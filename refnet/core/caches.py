@@ -1,7 +1,8 @@
 """Telling whose forward pass a cache is from.
 
 Softmax and log-softmax both keep `y`, and every activation keeps `x`. So the wrong layer's cache
-has all the right fields, and would give wrong numbers. Each cache therefore carries its origin.
+has all the right fields, and would give wrong numbers. Each cache therefore carries its origin:
+the class and the options of the layer, which `wrap_forward` notes on it.
 """
 
 import inspect
@@ -22,7 +23,7 @@ _NOT_COMPARED = object()
 
 def cache_type(named_tuple: CacheClass) -> CacheClass:
     """Give a named tuple an `origin`. That is no field, so it is not printed or unpacked."""
-    namespace = {"__module__": named_tuple.__module__, "origin": None}
+    namespace = {"__module__": named_tuple.__module__, "origin": None, "_is_cache_type": True}
     return type(named_tuple.__name__, (named_tuple,), namespace)  # type: ignore[return-value]
 
 
@@ -44,7 +45,7 @@ def check_cache(layer: Any, given: Any, kind: type) -> None:
     for field in fields:
         if isinstance(field, foreign_array):
             raise TypeError(error_message(layer, "cache", "is from the other back end", expected))
-    if fields.origin is None:  # a subclass made it, as with cache._replace()
+    if fields.origin is None:  # It was made outside a forward pass, as by cache._replace().
         return
 
     layer_class, options = fields.origin

@@ -1,4 +1,4 @@
-"""Clipping a layer's gradients, and summing those of tied names, before an optimiser's step."""
+"""Clipping a layer's gradients before an optimiser's step."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,7 @@ from refnet.core.checks import error_message
 from refnet.core.inputs import as_numbers, own_float_type
 from refnet.core.layer import Grads, Layer
 from refnet.core.names import check_names
+from refnet.core.parameters import total_gradient
 from refnet.cpu.arithmetic import scale
 from refnet.cpu.reduction import reduction_forward
 from refnet.cuda import DeviceArray
@@ -27,7 +28,8 @@ def clip_by_global_norm(
     This is gradient norm clipping (Pascanu et al., 2013). The norm is that of all their elements as
     one vector. If it is infinite or NaN, they come back as they are, and the step is best skipped.
 
-    If some names are tied, give the `layer`, so that their sum counts as one gradient.
+    `backward` gives a tied weight's gradient under one name, so it counts once. For a dict in which
+    it is spread over several names, give the `layer`, and their sum counts as one gradient.
     """
     caller = clip_by_global_norm
     if not isinstance(grads, Mapping):
@@ -53,14 +55,9 @@ def checked_layer(owner: object, layer: Any) -> Layer:
     return layer
 
 
-def total_gradient(backend: Backend, grads: list[Tensor], real: np.dtype) -> Tensor:
-    """A parameter's gradient, flat: the sum over its names, of which a tied one has several."""
-    return reduce(backend.add, (backend.asarray(grad, real).reshape(-1) for grad in grads))
-
-
 def _by_parameter(backend: Backend, grads: Grads, layer: Layer) -> list[Tensor]:
     groups = checked_layer(clip_by_global_norm, layer)._aliases()
-    check_names(clip_by_global_norm, "grads", grads, [[name] for name in layer.params])
+    check_names(clip_by_global_norm, "grads", grads, [[name] for name in layer._parameters()])
     real = compute_type(layer.dtype or np.float64)
     tied = ([grads[name] for name in names] for names in groups)
     return [total_gradient(backend, parts, real) if parts[1:] else parts[0] for parts in tied]

@@ -4,6 +4,7 @@ It can then drop each child's cache at once, and hold only the activations that 
 """
 
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 # It names one layer, and is no global switch: `child.forward(x)` must always give a whole cache.
@@ -19,7 +20,16 @@ def infer(layer: Any, *inputs: Any, **options: Any) -> Any:
         _inferring.reset(token)
 
 
+def is_inferring() -> bool:
+    """Whether the running code was reached through `layer(x)`, however deep inside it is."""
+    return _inferring.get() is not None
+
+
 def needs_cache(layer: Any) -> bool:
     """A `forward` from outside refnet always gets its cache, since it may read it or play it."""
-    module = getattr(layer.__class__.forward, "__module__", None) or ""
-    return _inferring.get() is not layer or not module.startswith("refnet.")
+    return _inferring.get() is not layer or not is_refnets(layer.__class__.forward)
+
+
+@lru_cache(maxsize=256)
+def is_refnets(class_or_function: Any) -> bool:
+    return (getattr(class_or_function, "__module__", None) or "").startswith("refnet.")

@@ -9,6 +9,7 @@ from refnet._util.dlpack import as_host_array
 from refnet._util.dtypes import FLOAT_TYPES, as_written, is_float_type
 from refnet.core.backends import Backend, Tensor
 from refnet.core.checks import error_message
+from refnet.core.sharing import forward_author
 from refnet.cuda import DeviceArray
 
 EXPECTED_DTYPES = f"{', '.join(FLOAT_TYPES)} or integers"
@@ -32,11 +33,15 @@ def _on_host(owner: object, name: str, value: Any) -> np.ndarray:
         expected = f"a plain array; say what they stand for with {name}.filled(value)"
         raise TypeError(error_message(owner, name, "has masked entries", expected))
     try:
-        return as_host_array(value)
+        array = as_host_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
         got = f"cannot be read as an array ({error})"
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(error_message(owner, name, got, "a regular array of numbers")) from error
+    # Another library's array, such as a PyTorch tensor, shares its memory with ours. A cache must
+    # not, and `forward_on_copies` has copied only the NumPy arrays.
+    is_shared = forward_author() and not isinstance(value, np.ndarray | list | tuple)
+    return array.copy() if is_shared else array
 
 
 def as_type_of(

@@ -14,23 +14,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from refnet._util.dtypes import as_written, compute_type, is_float_type
 from refnet.core import checks, weights
 from refnet.core.backends import CPU, CUDA, Backend, Tensor, backend_named
-from refnet.core.caches import check_cache, option_names
 from refnet.core.checks import Shape, error_message
-from refnet.core.inference import infer
-from refnet.core.initializers import is_shapes_only, placeholder
+from refnet.core.inference import infer, is_refnets
 from refnet.core.inputs import as_numbers, own_float_type
 from refnet.core.names import check_names
-from refnet.core.parameters import (
-    Parameter,
-    Params,
-    aliases,
-    assign,
-    check_known,
-    copy_as,
-)
-from refnet.core.tape import TapeCache, play_backward
+from refnet.core.parameters import Parameter, aliases, assign, check_known, copy_as
+from refnet.core.params_dict import Params, set_all
+from refnet.core.sharing import forward_author
 from refnet.core.tree import CONTAINERS, Tree, invalidate_trees
 from refnet.core.variable import Variable
+from refnet.core.wrappers import wrap_backward, wrap_methods
 from refnet.cuda import DeviceArray, executor
 
 Grads = dict[str, Tensor]
@@ -56,19 +49,24 @@ class Layer:
     _own_buffers: Mapping[str, Parameter] = MappingProxyType({})
     _unused_in_files: tuple[str, ...] = ()  # what PyTorch saves for this layer, and loading skips
     _cached_tree: Tree | None = None
+    _is_being_built = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        wrap_methods(cls, Layer)
 
     def forward(self, *inputs: Any, **options: Any) -> tuple[Tensor, Any]:
         """forward(*inputs, train=False, seed=None): the output, and a cache for `backward`."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
+    @wrap_backward
     def backward(self, dy: Any, cache: Any) -> Backward:
         """A gradient for each input (None for labels), and a dict of those for `params`."""
-        if not isinstance(cache, TapeCache):
+        if not hasattr(type(cache), "_play_backward"):  # which a tape's cache has
             name = type(self).__name__
             expected = f"the one from Tape.finish, since {name} does not define backward"
             raise _NoTape(error_message(self, "cache", f"is a {type(cache).__name__}", expected))
-        check_cache(self, cache, TapeCache)
-        return play_backward(self, dy, cache)
+        return cache._play_backward(self, dy)
 
     def output_shape(self, *shapes: Any, **named_shapes: Any) -> Shape:
         """The output's shape for inputs of these shapes, or the error that they would get."""
@@ -90,9 +88,7 @@ class Layer:
         return f"{type(self).__name__}({', '.join(f'{n}={vars(self)[n]!r}' for n in names)})"
 
     def _with_origin(self, cache: Cache) -> Cache:
-        """Note this layer's class and options on a cache, for `check_cache`."""
-        options = tuple(map(vars(self).get, option_names(type(self))))  # type: ignore[arg-type]
-        vars(cache)["origin"] = (type(self), options)
+        """`wrap_forward` notes the origin, so a call of this can simply be deleted."""
         return cache
 
     # Children
@@ -108,10 +104,23 @@ class Layer:
         return tree
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not self._is_being_built:
+            self._check_attribute(name, value)
         before = vars(self).get(name)
         super().__setattr__(name, value)
         if isinstance(before, (Layer, *CONTAINERS)) or isinstance(value, (Layer, *CONTAINERS)):
             invalidate_trees()
+
+    def _check_attribute(self, name: str, value: Any) -> None:
+        """Refuse what would be accepted and then have no effect, or the wrong one."""
+        for what, own in (("params", self._own_params), ("buffers", self._own_buffers)):
+            if name in own and is_refnets(type(self)) and not isinstance(value, bool):
+                remedy = f"write layer.{what}[{name!r}] = values"
+                raise AttributeError(f"{type(self).__name__}: to set its {name}, {remedy}")
+        for path, child in Tree({name: value}, Layer).layers.items():
+            if child.device != self.device:
+                expected = f"{self.device}, as its parent is. Give it as child.on({self.device!r})"
+                raise ValueError(error_message(self, path, f"is on {child.device}", expected))
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -122,19 +131,11 @@ class Layer:
     @property
     def params(self) -> dict[str, Tensor]:
         """This layer's parameters and, under dotted names, its children's."""
-        return Params(self, self._parameters)
+        return Params(self, self.backend, "params", self._parameters)
 
     @params.setter
     def params(self, params: Mapping[str, ArrayLike]) -> None:
-        own = {}
-        for name, value in params.items():
-            if is_shapes_only():
-                own[name] = Parameter(placeholder(np.shape(value)))
-                continue
-            array = np.array(value)
-            dtype = own_float_type(value, array) or np.float32
-            own[name] = Parameter(self.backend.asarray(array, dtype))
-        self._own_params = own
+        self._own_params = set_all(self, "params", params, self._own_params, self._parameters())
 
     @property
     def device(self) -> str:
@@ -150,8 +151,9 @@ class Layer:
         return None
 
     def _param(self, name: str) -> Tensor:
-        """One of this layer's own parameters, without making a dict of them all."""
-        return self._own_params[name].value
+        """One of this layer's own parameters, for `forward` to use and to put in its cache."""
+        parameter = self._own_params[name]
+        return parameter.for_cache() if forward_author() else parameter.value
 
     def _parameters(self) -> dict[str, Parameter]:
         return dict(self._own_params) | {
@@ -163,6 +165,13 @@ class Layer:
     def _aliases(self) -> list[list[str]]:
         """The names of each distinct parameter, of which a tied one has several."""
         return list(aliases(self._parameters()).values())
+
+    def _ties(self) -> list[list[str]]:
+        """The names of each parameter that has several."""
+        tree = self._tree()
+        if tree.ties is None:
+            tree.ties = [names for names in self._aliases() if len(names) > 1]
+        return tree.ties
 
     def tie(self, name: str, *others: str) -> None:
         """Make the `others` further names of the parameter `name`, whose values they take.
@@ -191,19 +200,11 @@ class Layer:
 
         They are stored in the compute type, since a small update to a 16-bit number is lost.
         """
-        return Params(self, self._buffers)
+        return Params(self, self.backend, "buffers", self._buffers)
 
     @buffers.setter
     def buffers(self, buffers: Mapping[str, ArrayLike]) -> None:
-        own = {}
-        for name, value in buffers.items():
-            if is_shapes_only():
-                own[name] = Parameter(placeholder(np.shape(value)))
-                continue
-            array = np.array(value)
-            dtype = compute_type(own_float_type(value, array) or np.dtype(np.float32))
-            own[name] = Parameter(self.backend.asarray(array, dtype))
-        self._own_buffers = own
+        self._own_buffers = set_all(self, "buffers", buffers, self._own_buffers, self._buffers())
 
     def _buffers(self) -> dict[str, Parameter]:
         return dict(self._own_buffers) | {
@@ -241,7 +242,7 @@ class Layer:
             if params.keys() & self._buffers().keys():
                 targets = self._state()
         check_names(self, "params", params, aliases(targets).values())
-        assign(self, targets, params)
+        assign(self, self.backend, targets, params)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and buffers as safetensors. If that fails, an old file stays."""
@@ -256,7 +257,7 @@ class Layer:
             for name, tensor in stored.items():
                 weights.check_readable(name, tensor)
             self.load_params(stored)
-            weights.warn_if_rounded(self, stored, self.params | self.buffers)
+            weights.warn_if_rounded(self, stored, {name: p.value for name, p in targets.items()})
 
     # Copies
 
@@ -279,7 +280,7 @@ class Layer:
         for arrays, wanted in ((twin._parameters(), dtype), (twin._buffers(), buffer_dtype)):
             for held, (name, *_) in aliases(arrays).items():
                 array = copy_as(self, name, np.asarray(held.value), wanted or held.value.dtype)
-                held.value = backend.asarray(array, array.dtype)
+                held.replace(backend.asarray(array, array.dtype))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -293,9 +294,9 @@ class Layer:
         twin = object.__new__(type(self))
         vars(twin).update(self.__getstate__())
         shared = {p for layer in self._tree().layers.values() for p in layer._own_params.values()}
-        copies = {p: Parameter(p.value) for p in self._own_params.values() if p not in shared}
+        copies = {p: copy.copy(p) for p in self._own_params.values() if p not in shared}
         twin._own_params = {name: copies.get(p, p) for name, p in self._own_params.items()}
-        twin._own_buffers = {name: Parameter(b.value) for name, b in self._own_buffers.items()}
+        twin._own_buffers = {name: copy.copy(b) for name, b in self._own_buffers.items()}
         return twin
 
     # Taking arrays in
@@ -305,7 +306,8 @@ class Layer:
 
         Lists and integers are converted. Floats of another type are refused.
         """
-        wanted = dtype or self.dtype
+        first = next(iter(self._own_params.values()), None)  # quicker than self.dtype, if it exists
+        wanted = dtype or (first.value.dtype if first else self.dtype)
         is_array = type(value) in (np.ndarray, DeviceArray)
         if is_array and is_float_type(value.dtype) and value.dtype.isnative:
             array, found = value, value.dtype  # the usual case, which has nothing to convert

@@ -15,25 +15,24 @@ keep no array alive.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refnet._util.dtypes import is_float_type
 from refnet.core import operations
 from refnet.core.backends import CPU, CUDA, Tensor
-from refnet.core.caches import cache_type
+from refnet.core.caches import cache_type, check_cache
 from refnet.core.checks import error_message
 from refnet.core.inference import infer, needs_cache
 from refnet.core.inputs import as_numbers
+from refnet.core.layer import Backward, Layer
 from refnet.core.names import a_few
 from refnet.core.parameters import check_known
 from refnet.core.seeds import checked_seed, child_seed
+from refnet.core.sharing import call_as, forward_author
 from refnet.core.variable import Node, Variable
 from refnet.cuda import DeviceArray
-
-if TYPE_CHECKING:
-    from refnet.core.layer import Backward, Layer
 
 
 class ChildCall(NamedTuple):
@@ -65,6 +64,11 @@ class TapeCache(NamedTuple):
             raise AttributeError(f"the cache has no {name!r}; it has {', '.join(known)}")
         return known[name]
 
+    def _play_backward(self, layer: Layer, dy: Any) -> Backward:
+        """`Layer.backward` calls this, and so needs to know nothing else about tapes."""
+        check_cache(layer, self, TapeCache)
+        return play_backward(layer, dy, self)
+
 
 class Tape:
     """Records one forward pass of `layer`, so that `Layer.backward` can find its gradients.
@@ -73,7 +77,7 @@ class Tape:
     gets `child_seed(seed, n)`, unless it names others.
     """
 
-    def __init__(self, layer: "Layer", train: bool = False, seed: int | None = None) -> None:
+    def __init__(self, layer: Layer, train: bool = False, seed: int | None = None) -> None:
         self._layer, self._train, self._seed = layer, train, checked_seed(layer, seed)
         self._child_names = layer._tree().name_by_id
         self._inputs: list[Node | None] = []
@@ -97,14 +101,18 @@ class Tape:
 
     def constant(self, value: Any, name: str = "a constant") -> Variable:
         """An array that is not an input, and has no gradient."""
-        return Variable(self, as_numbers(self._layer, name, value, self._layer.backend), True)
+        array = as_numbers(self._layer, name, value, self._layer.backend)
+        if forward_author() == "user" and isinstance(array, np.ndarray):
+            array = array.copy()  # The user may write into it before the backward pass.
+        return Variable(self, array, is_constant=True)
 
     def param(self, name: str) -> Variable:
         """One of the layer's `params`."""
         parameters = self._layer._own_params
         if name not in parameters:
             check_known(self._layer, parameters := self._layer._parameters(), name)
-        variable = Variable(self, parameters[name].value)
+        parameter = parameters[name]
+        variable = Variable(self, parameter.for_cache() if forward_author() else parameter.value)
         self._params[variable.node] = name
         return variable
 
@@ -151,7 +159,7 @@ class Tape:
         y = operation.forward(backend, *(backend.asarray(array, dtype) for array in arrays))
         return tuple(map(self.constant, y)) if isinstance(y, tuple) else self.constant(y)
 
-    def _call(self, child: "Layer", inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+    def _call(self, child: Layer, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         name = self._child_names.get(id(child))
         if name is None:
             expected = "a layer that is kept as an attribute, so that its parameters have names"
@@ -167,7 +175,10 @@ class Tape:
         arrays = [x.value if isinstance(x, Variable) else x for x in inputs]
         if not self._is_recording:
             return self._variables(infer(child, *arrays, **mode))
-        y, cache = child.forward(*arrays, **mode)
+        if forward_author() == "user":  # Only the tape sees these arrays, so they need no copies.
+            y, cache = call_as("refnet", child.forward, arrays, mode)
+        else:
+            y, cache = child.forward(*arrays, **mode)
         return self._record(ChildCall(name, cache, isinstance(y, tuple)), inputs, y)
 
     def _record(self, operation: Any, inputs: Sequence[Any], y: Any) -> Any:
@@ -182,7 +193,7 @@ class Tape:
         """Integers that a child returns, such as indices, have no gradient."""
         if isinstance(y, tuple):
             return tuple(map(self._variables, y))
-        return Variable(self, y, not is_float_type(y.dtype))
+        return Variable(self, y, is_constant=not is_float_type(y.dtype))
 
     def _check_on_tape(self, user: str, values: Iterable[Any]) -> None:
         """An array from elsewhere may be a child's result, whose gradients would then be lost."""
@@ -211,7 +222,7 @@ class Tape:
         output = tuple(part.node for part in y) if isinstance(y, tuple) else y.node
         kept = {name: x.value if isinstance(x, Variable) else x for name, x in kept.items()}
         cache = TapeCache(tuple(self._inputs), self._params, tuple(self._steps), output, kept)
-        return value, self._layer._with_origin(cache)
+        return value, cache
 
 
 def _has_gradient(value: Any) -> bool:
@@ -222,7 +233,7 @@ def _is_variable_or_array(value: Any) -> bool:
     return isinstance(value, Variable) or getattr(value, "ndim", 0) > 0
 
 
-def play_backward(layer: "Layer", dy: Any, cache: TapeCache) -> "Backward":
+def play_backward(layer: Layer, dy: Any, cache: TapeCache) -> Backward:
     backend, children = layer.backend, layer._tree().layers
     gradients: dict[Node | str, Tensor] = {}  # of the arrays on the tape, and of parameters by name
 
@@ -259,14 +270,14 @@ def play_backward(layer: "Layer", dy: Any, cache: TapeCache) -> "Backward":
     for node, name in cache.param_nodes.items():
         accumulate(name, gradients.pop(node, None))
     dinputs = tuple(None if node is None else take(node, node) for node in cache.input_nodes)
-    grads = {name: take(name, param) for name, param in layer.params.items()}
+    grads = {name: take(name, p.value) for name, p in layer._parameters().items()}
     if unknown := [key for key in gradients if isinstance(key, str)]:
         got = f"has gradients for {a_few(unknown)}"
         raise ValueError(error_message(layer, "backward", got, f"the names {a_few(grads)}"))
     return dinputs, grads
 
 
-def _check_input_gradients(child: "Layer", inputs: Sequence[Node | None], dinputs: Any) -> None:
+def _check_input_gradients(child: Layer, inputs: Sequence[Node | None], dinputs: Any) -> None:
     """Gradients are matched to inputs by position, so a missing one would shift those after it.
 
     Arguments at the end that have no gradient, such as a context of None, need no entry.
@@ -285,7 +296,7 @@ def _check_input_gradients(child: "Layer", inputs: Sequence[Node | None], dinput
 
 
 def _output_gradients(
-    layer: "Layer", dy: Any, output: Node | tuple[Node, ...]
+    layer: Layer, dy: Any, output: Node | tuple[Node, ...]
 ) -> list[tuple[Node, Tensor]]:
     if isinstance(output, Node):
         return [(output, layer.take_gradient(dy, output.shape, output.dtype))]

@@ -24,6 +24,7 @@ class Tree:
         self._version, self._layer_class = _version, layer_class
         self._contents: list[tuple[Any, list[Any]]] = []
         self.layers: dict[str, Any] = {}  # each parent before its children, without the root
+        self.ties: list[list[str]] | None = None  # the root's tied names, once it has found them
         for name, value in attributes.items():
             self._visit(name, value)
         # A layer that stands in several places goes by the first of its names.

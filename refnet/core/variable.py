@@ -1,8 +1,8 @@
 """An array on a tape. What is done to it is recorded there."""
 
 import numbers
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,8 +11,17 @@ from refnet.core import operations
 from refnet.core.backends import Tensor
 from refnet.core.checks import Shape
 
-if TYPE_CHECKING:
-    from refnet.core.tape import Tape
+
+class Recorder(Protocol):
+    """What a variable needs of the tape that it is on."""
+
+    def constant(self, value: Any) -> "Variable": ...
+
+    def _apply(self, operation: operations.Operation, *inputs: "Variable") -> Any: ...
+
+    def _call(self, child: Any, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any: ...
+
+    def _check_on_tape(self, user: str, values: Iterable[Any]) -> None: ...
 
 
 class Node:
@@ -33,7 +42,7 @@ class Variable:
 
     __array_ufunc__ = None  # NumPy would compute off the tape, and the gradient would be lost
 
-    def __init__(self, tape: "Tape", value: Tensor, is_constant: bool = False) -> None:
+    def __init__(self, tape: Recorder, value: Tensor, is_constant: bool = False) -> None:
         self.tape, self.value, self.is_constant = tape, value, is_constant
         self.shape, self.dtype, self.ndim = value.shape, value.dtype, len(value.shape)
         self.node = Node(self.shape, self.dtype)

@@ -28,7 +28,7 @@ class Activation(Layer):
         self, x: Any, *, train: bool = False, seed: int | None = None
     ) -> tuple[Tensor, ActivationCache]:
         x = self.take_input(x)
-        return self._forward(x.reshape(-1)).reshape(x.shape), self._with_origin(ActivationCache(x))
+        return self._forward(x.reshape(-1)).reshape(x.shape), ActivationCache(x)
 
     def backward(self, dy: Any, cache: ActivationCache) -> Backward:
         check_cache(self, cache, ActivationCache)

@@ -44,7 +44,7 @@ class AvgPool2d(Pool2d):
         x = self.take_input(x)
         rows, cols = self._windows(x.shape)
         y = self.backend.run(avg_pool2d_forward, as_planes(x), rows, cols, self.count_include_pad)
-        cache = self._with_origin(AvgPool2dCache(x.shape, x.dtype))
+        cache = AvgPool2dCache(x.shape, x.dtype)
         return y.reshape(self.output_shape(x.shape)), cache
 
     def backward(self, dy: Any, cache: AvgPool2dCache) -> Backward:

@@ -82,7 +82,7 @@ class Conv2d(Layer):
         shape = self.output_shape(x.shape)
         weight, bias = self._param("weight"), self._param("bias") if self.bias else None
         y = self.backend.run(conv2d_forward, _as_batch(x), weight, bias, *self._options())
-        return y.reshape(shape), self._with_origin(Conv2dCache(x, weight))
+        return y.reshape(shape), Conv2dCache(x, weight)
 
     def backward(self, dy: Any, cache: Conv2dCache) -> Backward:
         check_cache(self, cache, Conv2dCache)

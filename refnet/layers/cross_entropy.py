@@ -85,7 +85,9 @@ class SoftmaxCrossEntropy(Layer):
 
         class_weight = None
         if self.class_weight is not None:
-            class_weight = self.backend.asarray(self.class_weight, compute_type(logits.dtype))
+            class_weight = self.backend.asarray(
+                self.class_weight.copy(), compute_type(logits.dtype)
+            )
         loss, statistics = self.backend.run(
             cross_entropy_forward,
             logits.reshape(outer, n, inner),
@@ -97,7 +99,7 @@ class SoftmaxCrossEntropy(Layer):
         )
         losses = statistics[0].reshape(positions)
         cache = CrossEntropyCache(losses, logits, target, class_weight, statistics)
-        return loss, self._with_origin(cache)
+        return loss, cache
 
     def backward(self, dy: Any, cache: CrossEntropyCache) -> Backward:
         check_cache(self, cache, CrossEntropyCache)

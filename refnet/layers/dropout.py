@@ -32,10 +32,10 @@ class Dropout(Layer):
     ) -> tuple[Tensor, DropoutCache]:
         x, seed = self.take_input(x), checked_seed(self, seed)
         if not checks.flag(self, "train", train) or self.p == 0:
-            return x, self._with_origin(DropoutCache(None, x.shape, x.dtype))
+            return x, DropoutCache(None, x.shape, x.dtype)
         seed = fresh_seed() if seed is None else seed
         y = self.backend.run(dropout_forward, x.reshape(-1), self.p, seed)
-        return y.reshape(x.shape), self._with_origin(DropoutCache(seed, x.shape, x.dtype))
+        return y.reshape(x.shape), DropoutCache(seed, x.shape, x.dtype)
 
     def backward(self, dy: Any, cache: DropoutCache) -> Backward:
         check_cache(self, cache, DropoutCache)

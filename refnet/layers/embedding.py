@@ -57,10 +57,10 @@ class Embedding(Layer):
     ) -> tuple[Tensor, EmbeddingCache]:
         indices = as_numbers(self, "indices", indices, self.backend)
         indices = as_labels(self, "indices", indices, self.backend, self.num_embeddings)
-        weight = self._param("weight")
+        weight = self._own_params["weight"].value  # The backward pass needs only its shape.
         y = self.backend.run(embedding_forward, weight, indices.reshape(-1))
         cache = EmbeddingCache(indices, weight)
-        return y.reshape(self.output_shape(indices.shape)), self._with_origin(cache)
+        return y.reshape(self.output_shape(indices.shape)), cache
 
     def backward(self, dy: Any, cache: EmbeddingCache) -> Backward:
         check_cache(self, cache, EmbeddingCache)

@@ -53,7 +53,7 @@ class GLU(Layer):
         openness, sigmoid = self.sigmoid.forward(logits)
         content, value = self.value.forward(x)
         y = self.backend.multiply(openness, content)
-        return y, self._with_origin(GLUCache(openness, content, gate, sigmoid, value))
+        return y, GLUCache(openness, content, gate, sigmoid, value)
 
     def backward(self, dy: Any, cache: GLUCache) -> Backward:
         check_cache(self, cache, GLUCache)

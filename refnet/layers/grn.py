@@ -77,7 +77,7 @@ class GatedResidualNetwork(Layer):
             warnings.warn(
                 "GatedResidualNetwork: with output_dim=1 the output is constant, because layer "
                 "norm takes a single value to 0. Follow a wider one with Linear(output_dim, 1)",
-                stacklevel=2,
+                stacklevel=3,  # past the wrapper that Layer puts around __init__
             )
 
         init = options_for_children(self, weight_init, bias_init, seed)
@@ -111,7 +111,7 @@ class GatedResidualNetwork(Layer):
         update, glu = self.glu.forward(update)
         y, norm = self.norm.forward(self.backend.add(update, residual))
         cache = GRNCache(input_shape, skip, fc1, projection, activation, fc2, dropout, glu, norm)
-        return y, self._with_origin(cache)
+        return y, cache
 
     def backward(self, dy: Any, cache: GRNCache) -> Backward:
         check_cache(self, cache, GRNCache)

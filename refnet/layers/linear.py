@@ -54,7 +54,7 @@ class Linear(Layer):
         shape = self.output_shape(x.shape)
         weight, bias = self._param("weight"), self._param("bias") if self.bias else None
         y = self.backend.run(linear_forward, x.reshape(-1, self.in_features), weight, bias)
-        return y.reshape(shape), self._with_origin(LinearCache(x, weight))
+        return y.reshape(shape), LinearCache(x, weight)
 
     def backward(self, dy: Any, cache: LinearCache) -> Backward:
         check_cache(self, cache, LinearCache)

@@ -71,9 +71,9 @@ class LSTM(Layer):
         has_state = h is not None
         if h is None or c is None:
             h = c = self.backend.zeros(state_shape, x.dtype)
-        weight_ih, weight_hh, *biases = (p.value for p in self._own_params.values())
+        weight_ih, weight_hh, *biases = map(self._param, self._own_params)
         y, h, c, history = self.backend.run(lstm_forward, x, h, c, weight_ih, weight_hh, *biases)
-        return (y, h, c), self._with_origin(LSTMCache(x, has_state, weight_ih, weight_hh, *history))
+        return (y, h, c), LSTMCache(x, has_state, weight_ih, weight_hh, *history)
 
     def backward(self, dy: Any, cache: LSTMCache) -> Backward:
         check_cache(self, cache, LSTMCache)

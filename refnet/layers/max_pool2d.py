@@ -32,7 +32,7 @@ class MaxPool2d(Pool2d):
         x = self.take_input(x)
         shape = self.output_shape(x.shape)
         y, (argmax,) = self.backend.run(max_pool2d_forward, as_planes(x), *self._windows(x.shape))
-        return y.reshape(shape), self._with_origin(MaxPool2dCache(argmax, x.shape, x.dtype))
+        return y.reshape(shape), MaxPool2dCache(argmax, x.shape, x.dtype)
 
     def backward(self, dy: Any, cache: MaxPool2dCache) -> Backward:
         check_cache(self, cache, MaxPool2dCache)

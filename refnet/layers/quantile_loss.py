@@ -56,7 +56,7 @@ class QuantileLoss(Layer):
             quantile_loss_forward, self._rows(predictions), target, slopes
         )
         losses = losses.reshape(predictions.shape[:-1])
-        return loss, self._with_origin(QuantileLossCache(losses, predictions, target, slopes))
+        return loss, QuantileLossCache(losses, predictions, target, slopes)
 
     def backward(self, dy: Any, cache: QuantileLossCache) -> Backward:
         check_cache(self, cache, QuantileLossCache)

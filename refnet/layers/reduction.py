@@ -41,7 +41,7 @@ class Reduction(Layer):
         y = self.backend.run(reduction_forward, x.reshape(folded), self.op, self.coeff).reshape(
             kept
         )
-        return y, self._with_origin(ReductionCache(x, y))
+        return y, ReductionCache(x, y)
 
     def backward(self, dy: Any, cache: ReductionCache) -> Backward:
         check_cache(self, cache, ReductionCache)

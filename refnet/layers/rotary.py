@@ -60,7 +60,7 @@ class RotaryEmbedding(Layer):
             rotary_forward, x.reshape(folded), positions, frequencies, self.interleaved
         )
         cache = RotaryCache(x.shape, x.dtype, positions, frequencies, has_positions)
-        return y.reshape(x.shape), self._with_origin(cache)
+        return y.reshape(x.shape), cache
 
     def backward(self, dy: Any, cache: RotaryCache) -> Backward:
         check_cache(self, cache, RotaryCache)

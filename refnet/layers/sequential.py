@@ -6,6 +6,7 @@ from refnet.core.checks import Shape, error_message
 from refnet.core.inference import infer, needs_cache
 from refnet.core.layer import Backward, Grads, Layer, nested
 from refnet.core.seeds import checked_seed, child_seed
+from refnet.core.tree import Tree
 
 
 @cache_type
@@ -30,7 +31,13 @@ class Sequential(Layer):
         self.backend = layers[0].backend
 
     def _attributes(self) -> dict[str, Any]:
-        return {"": self.layers}
+        """The layers go by their positions alone. A subclass may keep further children."""
+        attributes = super()._attributes()
+        layers = {"": attributes.pop("layers", ())}
+        if not (further := Tree(attributes, Layer).layers):
+            return layers
+        listed = Tree(layers, Layer).name_by_id
+        return layers | {name: child for name, child in further.items() if id(child) not in listed}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
@@ -51,7 +58,7 @@ class Sequential(Layer):
             else:
                 y = infer(layer, *inputs, **mode)
             inputs = (y,)
-        return y, self._with_origin(SequentialCache(tuple(caches)))
+        return y, SequentialCache(tuple(caches))
 
     def backward(self, dy: Any, cache: SequentialCache) -> Backward:
         check_cache(self, cache, SequentialCache)

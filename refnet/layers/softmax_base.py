@@ -30,7 +30,7 @@ class SoftmaxBase(Layer):
     ) -> tuple[Tensor, SoftmaxCache]:
         x = self.take_input(x)
         y = self._forward(x.reshape(self._fold(x.shape))).reshape(x.shape)
-        return y, self._with_origin(SoftmaxCache(y))
+        return y, SoftmaxCache(y)
 
     def backward(self, dy: Any, cache: SoftmaxCache) -> Backward:
         check_cache(self, cache, SoftmaxCache)

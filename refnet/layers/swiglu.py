@@ -28,7 +28,7 @@ class SwiGLU(Layer):
         up = as_type_of(self, "up", up, self.backend, "gate", gate.dtype)
         shape = self.output_shape(gate.shape, up.shape)
         y = self.backend.run(swiglu_forward, gate.reshape(-1), up.reshape(-1))
-        return y.reshape(shape), self._with_origin(SwiGLUCache(gate, up))
+        return y.reshape(shape), SwiGLUCache(gate, up)
 
     def backward(self, dy: Any, cache: SwiGLUCache) -> Backward:
         check_cache(self, cache, SwiGLUCache)

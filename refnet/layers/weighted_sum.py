@@ -26,7 +26,7 @@ class WeightedSum(Layer):
         y = self.backend.run(
             weighted_sum_forward, x.reshape(-1, n, features), weights.reshape(-1, 1, n)
         )
-        return y.reshape(*leading, features), self._with_origin(WeightedSumCache(x, weights))
+        return y.reshape(*leading, features), WeightedSumCache(x, weights)
 
     def backward(self, dy: Any, cache: WeightedSumCache) -> Backward:
         check_cache(self, cache, WeightedSumCache)

@@ -133,7 +133,7 @@ class TemporalFusionTransformer(Layer):
             static=np.array(cache.static.inputs.selection.weights) if self.static else None,
             past=np.array(cache.past.selection.weights) if self.past else None,
             future=np.array(cache.future.selection.weights) if self.future else None,
-            attention=np.asarray(self.fusion.attention.weights(cache.fusion.attention)),
+            attention=np.array(self.fusion.attention.weights(cache.fusion.attention)),
         )
 
     def output_shape(self, *shapes: Shape | None, **named: Shape | None) -> Shape:

@@ -1,0 +1,65 @@
+"""Keeping the arrays of a cache out of the user's reach, on the cpu back end.
+
+A cache refers to inputs, outputs and weights, and NumPy lets their owner write into them:
+`y, cache = f.forward(x); x += y` would change the gradients. So arrays are copied where they pass
+between the user's code and a `forward`. refnet's layers never write into an array, and pass them to
+each other as they are. `layer(x)` keeps no cache, and copies nothing. For weights, see `Parameter`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import numpy as np
+
+from refnet.core.inference import is_inferring, is_refnets
+
+Author = Literal["refnet", "user"]
+
+# Who wrote the innermost `forward` that is running on the cpu. None if no cache will be kept.
+_author: ContextVar[Author | None] = ContextVar("author", default=None)
+forward_author = _author.get
+
+
+def forward_on_copies(
+    forward: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """Call a layer's `forward`. If the user's code is calling, it gives and gets only copies."""
+    if is_inferring():
+        return call_as(None, forward, inputs, options)
+    author: Author = "refnet" if is_refnets(forward) else "user"
+    if forward_author() == "refnet":
+        return call_as(author, forward, inputs, options)
+
+    copies: dict[int, np.ndarray] = {}
+    inputs = [_copied(x, copies) for x in inputs]
+    options = {name: _copied(x, copies) for name, x in options.items()}
+    match call_as(author, forward, inputs, options):
+        case tuple((y, cache)):
+            return _copied(y, {}), cache
+        case other:  # a user's forward that returns no cache
+            return other
+
+
+def call_as(
+    author: Author | None,
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+) -> Any:
+    token = _author.set(author)
+    try:
+        return function(*inputs, **options)
+    finally:
+        _author.reset(token)
+
+
+def _copied(value: Any, copies: dict[int, np.ndarray]) -> Any:
+    """An array that is given twice, as in attention(x, x, x), is copied once."""
+    if type(value) is tuple:
+        return tuple(_copied(part, copies) for part in value)
+    if not isinstance(value, np.ndarray):
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = value.copy()
+    return copies[id(value)]
