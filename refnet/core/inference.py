@@ -4,7 +4,7 @@ It can then drop each child's cache at once, and hold only the activations that 
 """
 
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 # It names one layer, and is no global switch: `child.forward(x)` must always give a whole cache.
@@ -27,9 +27,10 @@ def is_inferring() -> bool:
 
 def needs_cache(layer: Any) -> bool:
     """A `forward` from outside refnet always gets its cache, since it may read it or play it."""
-    return _inferring.get() is not layer or not is_refnets(layer.__class__.forward)
+    module = getattr(layer.__class__.forward, "__module__", None)
+    return _inferring.get() is not layer or not is_refnets(module)
 
 
-@lru_cache(maxsize=256)
-def is_refnets(class_or_function: Any) -> bool:
-    return (getattr(class_or_function, "__module__", None) or "").startswith("refnet.")
+@cache
+def is_refnets(module: str | None) -> bool:
+    return module is not None and module.startswith("refnet.")

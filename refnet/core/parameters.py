@@ -78,7 +78,7 @@ def assign(
 ) -> None:
     """Copy in new values for some of a layer's parameters. If any does not fit, none changes."""
     first_names: dict[Parameter, str] = {}
-    arrays = {}
+    arrays: dict[Parameter, Tensor] = {}
     for name, value in values.items():
         check_known(owner, parameters, name)
         parameter = parameters[name]

@@ -85,7 +85,7 @@ def set_all(
     if layer._is_being_built:
         own = {}
         new_names = [name for name in values if name not in childrens]
-    elif is_refnets(type(layer)) and type(layer).__base__ is not object:
+    elif is_refnets(layer.__module__) and type(layer).__base__ is not object:
         new_names = []  # It is one of refnet's layers, and not a bare Layer.
     else:
         # Beside children, a name with a dot is taken for one of theirs, even if it is misspelt.

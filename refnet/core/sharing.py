@@ -27,7 +27,7 @@ def forward_on_copies(
     """Call a layer's `forward`. If the user's code is calling, it gives and gets only copies."""
     if is_inferring():
         return call_as(None, forward, inputs, options)
-    author: Author = "refnet" if is_refnets(forward) else "user"
+    author: Author = "refnet" if is_refnets(forward.__module__) else "user"
     if forward_author() == "refnet":
         return call_as(author, forward, inputs, options)
 

@@ -13,9 +13,11 @@ from refnet.core.checks import Shape
 
 
 class Recorder(Protocol):
-    """What a variable needs of the tape that it is on."""
+    """The tape that a variable is on, as far as the variable and its holder use it."""
 
     def constant(self, value: Any) -> "Variable": ...
+
+    def concatenate(self, parts: Sequence["Variable"], axis: int = 0) -> "Variable": ...
 
     def _apply(self, operation: operations.Operation, *inputs: "Variable") -> Any: ...
 
