@@ -13,8 +13,6 @@ import numpy as np
 from refnet import Adam, GatedResidualNetwork, Linear, Sequential, SoftmaxCrossEntropy
 from refnet.datasets import load_digits
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Job:

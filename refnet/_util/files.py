@@ -73,7 +73,7 @@ def replace_files(
                 _copy_permissions(old[name], file)
                 os.fsync(file.fileno())
 
-        with _folder_lock(folder), defer_interrupts():
+        with defer_interrupts(), _folder_lock(folder):
             for name, file in new.items():
                 file.close()  # Windows cannot rename an open file.
                 os.replace(file.name, folder / name)
@@ -114,9 +114,13 @@ def _predecessor(path: Path, outdated: list[Path]) -> os.stat_result | None:
 def _copy_permissions(old: os.stat_result | None, file: BinaryIO) -> None:
     if old is None or sys.platform == "win32":  # There a file inherits its folder's permissions.
         return
-    with suppress(OSError):  # Only a member of a group may give a file to it.
-        os.fchown(file.fileno(), -1, old.st_gid)
-    os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+    mode = stat.S_IMODE(old.st_mode)
+    if os.fstat(file.fileno()).st_gid != old.st_gid:
+        try:
+            os.fchown(file.fileno(), -1, old.st_gid)
+        except OSError:  # We are not in the old file's group. Ours gets what all others had.
+            mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    os.fchmod(file.fileno(), mode)
 
 
 @contextmanager

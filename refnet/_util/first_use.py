@@ -1,4 +1,4 @@
-"""Making the slow work of a first call safe against other threads and against Ctrl-C."""
+"""Holding back Ctrl-C, and making the slow work of a first call safe against other threads."""
 
 import signal
 import threading
@@ -16,7 +16,8 @@ def defer_interrupts() -> Iterator[None]:
     """Hold back Ctrl-C until the block ends. A second Ctrl-C gets through at once.
 
     Numba cannot recover from a KeyboardInterrupt in the middle of its import or of a compilation:
-    modules stay half initialised, its tables half filled, and its locks held.
+    modules stay half initialised, its tables half filled, and its locks held. It also keeps a
+    series of assignments or renames, such as those of an optimiser's step, from stopping halfway.
     """
     handler = signal.getsignal(signal.SIGINT)
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other gets signals

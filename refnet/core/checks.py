@@ -80,7 +80,7 @@ def storage_type(owner: object, value: Any) -> np.dtype:
 
 def shape(owner: object, name: str, value: Any) -> Shape:
     if type(value) is tuple and {*map(type, value)} == {int} and min(value) >= 0:
-        return value  # an array's own shape, which every forward pass brings here
+        return value  # the usual case: an array's own shape, which needs no checks
     if not isinstance(value, Iterable):
         raise TypeError(error_message(owner, f"the shape of {name}", f"is {value!r}", "a tuple"))
     return tuple(integer(owner, f"a size of {name}", size, least=0) for size in value)

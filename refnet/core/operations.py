@@ -63,16 +63,16 @@ class MatMul:
     def forward(self, backend: Backend, a: Tensor, b: Tensor, bias: Tensor = None) -> Tensor:
         self._check(a, b, bias)
         self.a, self.b, self.has_bias = a, b, bias is not None
-        return backend.run(matmul, a, b, bias, False, self.transpose_b)
+        return backend.run(matmul, a, b, bias, transpose_b=self.transpose_b)
 
     def backward(self, backend: Backend, dy: Tensor) -> Gradients:
-        da = backend.run(matmul, dy, self.b, None, False, not self.transpose_b)
+        da = backend.run(matmul, dy, self.b, transpose_b=not self.transpose_b)
         factors = (dy, self.a) if self.transpose_b else (self.a, dy)
-        db = backend.run(matmul, *factors, None, True)
+        db = backend.run(matmul, *factors, transpose_a=True)
         if not self.has_bias:
             return da, db
         rows = dy.reshape(math.prod(dy.shape[:-1]), dy.shape[-1])
-        return da, db, Sum(0, 1.0).forward(backend, rows)
+        return da, db, Sum(axis=0, factor=1.0).forward(backend, rows)
 
     def _check(self, a: Tensor, b: Tensor, bias: Tensor) -> None:
         arrays = (a, b) if bias is None else (a, b, bias)
@@ -144,7 +144,7 @@ class Repeat:
         return backend.run(add_broadcast, zeros, _folded(x, self.axis)).reshape(shape)
 
     def backward(self, backend: Backend, dy: Tensor) -> Gradients:
-        dx = Sum(self.axis, 1.0).forward(backend, dy)
+        dx = Sum(self.axis, factor=1.0).forward(backend, dy)
         return (dx.reshape(_resized(dy.shape, self.axis, 1)),)
 
 

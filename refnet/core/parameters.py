@@ -1,6 +1,6 @@
 """Where parameters are kept, and how new values get there: checked first, and then all at once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -151,6 +151,6 @@ def copy_as(owner: object, name: str, array: np.ndarray, dtype: np.dtype) -> np.
     return copy
 
 
-def despite_interrupt(commit: Any) -> None:
+def despite_interrupt(commit: Callable[[], None]) -> None:
     with defer_interrupts():
         commit()

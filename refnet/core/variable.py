@@ -112,7 +112,7 @@ class Variable:
         return x
 
     def sum(self, axis: int) -> "Variable":
-        return self.tape._apply(operations.Sum(axis, 1.0), self)
+        return self.tape._apply(operations.Sum(axis, factor=1.0), self)
 
     def mean(self, axis: int) -> "Variable":
         size = self.shape[normalize_axis_index(axis, self.ndim)]

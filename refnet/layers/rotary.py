@@ -14,7 +14,7 @@ from refnet.core.layer import Backward, Layer
 from refnet.core.registry import register
 from refnet.cpu.rotary import rotary_backward, rotary_forward
 
-POSITION_LIMIT = 2**24  # up to which float32 holds every whole number
+POSITION_LIMIT = 2**24  # float32 holds every whole number up to this one
 
 
 @cache_type
@@ -22,7 +22,7 @@ class RotaryCache(NamedTuple):
     shape: Shape  # of x, whose values the backward pass does not need
     dtype: np.dtype
     positions: Tensor  # (batch, time), int64
-    frequencies: Tensor  # (2, features / 2): the high and the low parts
+    frequencies: Tensor  # (2, features / 2): each as a sum of two floats, for twice the digits
     has_positions: bool  # whether they were an input, for which `backward` returns None
 
 

@@ -45,7 +45,7 @@ class VariableSelectionNetwork(Layer):
         options = options_for_children(self, weight_init, bias_init, seed)
         options |= {"dropout": checks.fraction(self, "dropout", dropout)}
         options |= {"eps": 1e-5, "affine": True}
-        with warnings.catch_warnings():  # a lone variable's weight is meant to be constant
+        with warnings.catch_warnings():  # With one variable, a constant weight is right.
             warnings.filterwarnings("ignore", "GatedResidualNetwork: with output_dim=1")
             self.scorer = GatedResidualNetwork(
                 variables * features, features, variables, context_dim, axis=-2, **options
