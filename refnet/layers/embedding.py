@@ -25,7 +25,7 @@ class Embedding(Layer):
     gradient. A negative one counts from the end.
     """
 
-    padding_idx: int | None
+    padding_idx: int | None = None  # for a layer that was pickled before there was this option
 
     def __init__(
         self,
