@@ -1,4 +1,4 @@
-"""Acting on a package once the program has imported it, so that no program pays for another's."""
+"""Acting on a package once the program has imported it, so that refnet need not import it."""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-process_profiles: list[Any] = []  # that of `refnet run --profile`, which counts in every thread
+process_profiles: list[Any] = []  # `refnet run --profile` adds one, for every thread
 profiles: ContextVar[Sequence[Any]] = ContextVar("profiles", default=process_profiles)
 sanitizing = ContextVar("sanitizing", default=False)
 

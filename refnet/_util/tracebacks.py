@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def hide_own_frames(function: Callable[P, T]) -> Callable[P, T]:
-    """For what refnet puts in the place of a library's function.
+    """Take refnet's frames out of the errors of a function that replaces one of a library's.
 
     Numba's switch for full tracebacks, NUMBA_FULL_TRACEBACKS=1, shows refnet's frames too.
     """

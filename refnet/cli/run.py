@@ -12,7 +12,7 @@ from refnet.cli.terminal import fail
 from refnet.compiler.architectures import architecture
 from refnet.compiler.availability import simulating, why_no_compiler
 
-OPTIONS_COME_FIRST = {"allow_interspersed_args": False}  # whatever follows the script is its own
+OPTIONS_COME_FIRST = {"allow_interspersed_args": False}  # what follows the script goes to it
 PACKAGE = Path(refnet.__file__).parent
 
 

@@ -1,19 +1,14 @@
 """Runs compiled CUDA kernels on the CPU, with checks and counters. It knows nothing of layers.
 
-A kernel passes through these files, in this order:
+A kernel passes through these folders, in this order. Each lists its files in its `__init__.py`.
 
-    frontends/          a kernel in Numba, Triton, CUDA C++ or PTX, and its arguments as bytes
-    syntax.py           PTX text as statements
-    parser.py           those as one `Program`, with call_graph.py, variables.py and wmma.py
-    instructions.py     each instruction as a function on NumPy arrays, from arithmetic/,
-                        accesses.py, atomics.py, async_copies.py, collectives.py and calls.py
-    basic_blocks.py     the control-flow graph
-    launch.py           the grid, a few blocks at a time, with lanes.py and memory.py
-    machine.py          the loop that executes what scheduler.py chooses
-    sanitizer/          races and undefined values
-    profiler.py         traffic and operations
+    frontends/   a kernel in Numba, Triton, CUDA C++ or PTX, and its arguments as bytes
+    ptx/         the text of PTX as a list of instructions, and their control-flow graph
+    codegen/     each instruction as a function on NumPy arrays
+    runtime/     memory, the threads' registers, and the loop that executes those functions
+    tools/       the sanitizer and the profiler, which observe each access to memory
 
-installation.py, numba_device/ and startup/ put all this in a GPU's place for an unchanged program.
+errors.py has the errors that they raise.
 """
 
 from refnet._util.import_hooks import when_imported

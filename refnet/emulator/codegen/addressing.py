@@ -62,7 +62,7 @@ class Address:
 def read(
     lanes: Lanes, accesses: list[Access], instruction: Instruction
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The items, as (count, lanes), and the causes for which any of them are undefined."""
+    """The items, of shape (count, lanes), and the sanitizer's record of any that are undefined."""
     shape = accesses[0].count, sum(len(access.lanes) for access in accesses)
     values, causes = np.empty(shape, accesses[0].dtype), None
     for access in accesses:

@@ -102,7 +102,7 @@ def _add_with_flushing(old: np.ndarray, term: np.ndarray) -> np.ndarray:
 def _apply(
     name: str, flushes: bool, items: np.ndarray, index: np.ndarray, values: list[np.ndarray]
 ) -> tuple[np.ndarray, int]:
-    """Update items[index] one lane after another. Gives each one's old value, and the passes."""
+    """Update items[index] one lane after another. Return the old values and the count of passes."""
     if name == "cas":
         return _compare_and_swap(items, index, *values)
     update = _UPDATES[name]
@@ -139,7 +139,7 @@ def _serialize(
 def _compare_and_swap(
     items: np.ndarray, index: np.ndarray, expected: np.ndarray, new: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """Most swaps in a queue fail, so each pass serves every queue up to its first that succeeds."""
+    """Lanes queue for each item. Most swaps fail, so one pass goes as far as the first success."""
     old, queued, passes = np.empty(len(index), items.dtype), np.argsort(index, kind="stable"), 0
     while len(queued):
         old[queued] = items[index[queued]]
@@ -154,7 +154,7 @@ def _compare_and_swap(
 
 def fence(instruction: Instruction, program: Program) -> Step:
     if instruction.modifiers[:2] == ("proxy", "async"):
-        return lambda lanes: None  # it orders only instructions that are refused, such as wgmma
+        return lambda lanes: None  # It orders only wgmma and others that the emulator refuses.
     if flags_of(instruction) - {"gl", "sc"}:
         raise unknown(instruction)
     operands_of(instruction, 0)

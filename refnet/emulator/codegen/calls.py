@@ -1,6 +1,6 @@
 """The functions that a kernel may call although its PTX does not define them.
 
-On a GPU the driver supplies them. See "System Calls" in NVIDIA's PTX Interoperability Guide.
+On a GPU the CUDA driver supplies them. See "System Calls" in NVIDIA's PTX Interoperability Guide.
 """
 
 import re
@@ -120,7 +120,7 @@ def _call_through_a_pointer(lanes: Lanes, lane: int) -> int:
 
 INDIRECT = "indirect"
 
-# Each with the types of its arguments and of its result, as the struct module writes them.
+# Each function, with the types of its arguments and of its result in the struct module's letters.
 _FUNCTIONS: dict[str, tuple[Callable[..., int], str, str]] = {
     "vprintf": (_printf, "QQ", "i"),
     "__assertfail": (_assertion_fails, "QQIQQ", ""),

@@ -18,7 +18,7 @@ def _mode(instruction: Instruction, *known: str) -> str:
 
 
 def _members(instruction: Instruction, program: Program, what: str) -> Reader:
-    """The member mask, which is the last operand, and has to name the thread that gives it."""
+    """The last operand is a mask of the lanes that take part. Each lane must be in its own mask."""
     read = reader(instruction.operands[-1], U32, program)
 
     def members(lanes: Lanes) -> np.ndarray:

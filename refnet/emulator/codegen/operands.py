@@ -45,7 +45,7 @@ def reader(operand: str, dtype: np.dtype, program: Program) -> Reader:
 
 
 def writer(register: str, dtype: np.dtype, program: Program) -> Writer:
-    """Loads and conversions may write a register that is wider than their type, and extend."""
+    """A load or conversion may write a register wider than its type. The value is then extended."""
     declared = program.register_types.get(register, dtype)
     if declared.itemsize <= dtype.itemsize:
         return lambda lanes, value: lanes.write(register, value)

@@ -46,7 +46,8 @@ _FIXED |= {
     "%lanemask_ge": lambda lanes: -_own_bit(lanes),
     "%lanemask_gt": lambda lanes: -2 * _own_bit(lanes),
     "%dynamic_smem_size": lambda lanes: lanes.dynamic_shared_bytes,
-    # The driver gives cooperative groups some shared memory, and an address in two halves.
+    # For cooperative groups, the CUDA driver reserves some shared memory, and passes the address
+    # of the grid's barrier in two 32-bit registers.
     "%reserved_smem_offset_1": lambda lanes: RESERVED_SHARED_ADDRESS,
     "%envreg1": lambda lanes: lanes.grid_workspace >> 32,
     "%envreg2": lambda lanes: lanes.grid_workspace,

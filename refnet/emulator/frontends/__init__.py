@@ -1,4 +1,14 @@
-"""`emulate`, and one module for each language in which it takes kernels."""
+"""`emulate`, and one module for each language in which it takes kernels.
+
+numba_kernels.py    Numba, with numba_arguments.py
+triton_kernels.py   Triton
+cuda_kernels.py     CUDA C++, which is compiled and then launched as PTX is
+ptx_kernels.py      PTX from any compiler, with c_arguments.py
+host_arrays.py      other libraries' arrays as NumPy's
+installation.py     putting the emulator in a GPU's place, for an unchanged program
+numba_device/       the device that Numba then sees
+startup/            what makes Python install the emulator under `refnet run`
+"""
 
 from collections.abc import Callable
 from functools import partial

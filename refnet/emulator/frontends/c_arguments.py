@@ -17,15 +17,15 @@ Member: TypeAlias = "np.ndarray | list[Member]"  # of a struct: a number, or a s
 
 
 class CParameter(NamedTuple):
-    """A pointer, a number or a struct. PTX declares some that may be either of the first two."""
+    """A pointer, a number or a struct. PTX alone does not tell a pointer from a 64-bit integer."""
 
     name: str
     size: int
     is_pointer: bool = False
     pointee: np.dtype | None = None  # None if it may point to anything
-    integer: np.dtype | None = None  # as which it takes an integer, and
-    real: np.dtype | None = None  # as which it takes a float
-    any_sign: bool = False  # PTX declares an int as unsigned
+    integer: np.dtype | None = None  # the type that an integer is passed as, if it takes one
+    real: np.dtype | None = None  # the type that a float is passed as, if it takes one
+    any_sign: bool = False  # for PTX, which declares a signed int as unsigned too
 
 
 def marshal(parameter: CParameter, value: Any, memory: Memory) -> bytes:

@@ -23,7 +23,7 @@ from refnet.emulator.ptx.variables import Linker
 
 Folder = str | os.PathLike[str]
 
-_TYPES = "refnet_parameter_types"  # a variable in which refnet_prelude.cuh's answer is left
+_TYPES = "refnet_parameter_types"  # a variable in the PTX; see refnet_prelude.cuh
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 # After __global__ come words such as void, and attributes such as __launch_bounds__(256).
 _KERNEL = re.compile(
@@ -57,7 +57,9 @@ def load_cuda(
     else:
         file_name = register_text(code.decode(errors="replace"))
     code, flags = _macros(defines or {}) + code, _flags(include_dirs, options)
-    flags += ["-DNDEBUG"] if "NDEBUG" in (defines or {}) else []  # that header defines assert
+    flags += (
+        ["-DNDEBUG"] if "NDEBUG" in (defines or {}) else []
+    )  # assert is defined before the macros
     build = cache(partial(_build, code, file_name, flags, name))
     return replace(build(architecture(arch)), _recompile=build)
 

@@ -137,10 +137,10 @@ def parameter_names(function: Callable[..., None], count: int) -> list[str]:
 
 
 def _raise_exception(overload: Any, variables: dict[str, np.ndarray]) -> None:
-    """Under debug=True, the first thread that raises leaves a code and its place in variables."""
+    """Under debug=True, the first thread that raises writes a code and its index to variables."""
 
     def take(name: str) -> int:
-        absent = np.zeros(4, np.uint8)  # as it is from a kernel that can raise nothing
+        absent = np.zeros(4, np.uint8)  # A kernel that can raise nothing has no such variable.
         variable = variables.get(f"{overload.entry_name}__{name}__", absent).view(np.int32)
         value, variable[0] = int(variable[0]), 0
         return value

@@ -106,7 +106,8 @@ def _add(block: BasicBlock, instruction: Instruction, program: Program) -> None:
 
     block.steps.append(translate(instruction, program))
     modifiers = set(instruction.modifiers)
-    # A merged store may stand for one that the source makes before an early return.
+    # The compiler may merge a store before an early return with one after a barrier. That must not
+    # count as storing after skipping the barrier.
     if instruction.opcode in ("st", "atom", "red") and not instruction.is_merged:
         block.stores |= not {"param", "local"} & modifiers
     if instruction.opcode == "atom" or {"volatile", "relaxed", "acquire", "cv"} & modifiers:
@@ -141,7 +142,10 @@ def _mark_loads_before_cas(instructions: list[Instruction]) -> list[Instruction]
 
 
 def _mark_polling_loops(blocks: dict[int, BasicBlock]) -> None:
-    """However a loop is laid out, one of its branches goes backward over each of its blocks."""
+    """Mark each branch that jumps backward over a block that polls memory.
+
+    That finds every polling loop, since a loop has a backward branch over each of its blocks.
+    """
     latest_poll = -1
     for start, block in blocks.items():
         latest_poll = start if block.polls else latest_poll

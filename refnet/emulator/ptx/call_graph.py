@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 def check_calls(kernel: Function, linker: Linker) -> None:
-    """Each function is measured once for each depth, so a vast expansion is refused quickly."""
+    """Sizes are remembered, so a kernel that would grow huge when inlined is refused quickly."""
     sizes: dict[tuple[Function, int], int] = {}
     visited = 0
 

@@ -179,7 +179,7 @@ class _Inliner:
             self._program.instructions.append(instruction)
 
     def _resolve(self, name: str, names: ChainMap[str, _Meaning], frame: _Frame) -> str:
-        """What is not declared stays as it is: a special register, a function, or a mistake."""
+        """Make a name unique. An undeclared one, such as a special register, is unchanged."""
         module, stem = frame.stack[-1].module, name.rstrip("0123456789")
         meaning = names.get(name)
         if meaning is None and 0 < len(name) - len(stem) <= 20:
@@ -199,7 +199,7 @@ class _Inliner:
         return self._linker.add(declared, module, declared.space)
 
     def _inline(self, call: Instruction, name: str, frame: _Frame) -> None:
-        """A .param is the caller's own variable under another name. A .reg is copied."""
+        """A .param argument is another name for the caller's variable. A .reg one is copied."""
         results, _, arguments = Call.of(call)
         callee = self._linker.find(name, frame.stack[-1].module)[0]
         if name.startswith("%"):

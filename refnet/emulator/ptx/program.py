@@ -93,7 +93,7 @@ class Program:
 
     @cached_property
     def used_names(self) -> set[str]:
-        """All that any instruction reads. Ask only when the program is complete."""
+        """Every name that an instruction reads. It is cached, so use it only on a whole program."""
         return {name for instruction in self.instructions for name in instruction.inputs}
 
 

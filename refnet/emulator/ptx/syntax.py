@@ -208,7 +208,7 @@ def _instruction(match: re.Match[str], line: int) -> Instruction:
     operands = "".join(text.split())
     if _GAP.search(text) or not _OPERANDS.fullmatch(operands):
         raise LoadError(f"cannot read the operands of {quote(match[0])}; is a ',' or ';' missing?")
-    # Without clusters and nested kernels, these state spaces need no further name.
+    # With no clusters or nested kernels, shared::cta is just shared, and likewise for param.
     modifiers = re.sub(r"(shared|param)::(cta|entry|func)\b", r"\1", modifiers)
     parts = tuple(_ONE_OPERAND.findall(operands))
     return Instruction(opcode, tuple(modifiers.split(".")[1:]), parts, guard, (), line)

@@ -25,7 +25,7 @@ _MMA_SHAPES = {1: (8, 16), 2: (16, 8), 4: (16, 8), 8: (8, 4)}
 
 def lower(instruction: Instruction, program: Program) -> list[tuple[str, ...]]:
     form = Form.of(instruction)
-    if "mma" in form.flags:  # it repeats the layouts in memory, which the loads have dealt with
+    if "mma" in form.flags:  # Its .row and .col repeat what the loads have already applied.
         form = form._replace(flags=tuple(flag for flag in form.flags if flag not in ("row", "col")))
     if not (rewrite := _TABLE.find(form)):
         raise unknown(instruction)
@@ -78,7 +78,7 @@ def _multiply(form: Form, instruction: Instruction, program: Program) -> Stateme
     (m, k), bits = _MMA_SHAPES[a.size], 8 * c.size * c.per_register
     saturation = ".satfinite" if "satfinite" in form.flags else ""
     mma = f"mma.sync.aligned.m{m}n8k{k}.row.col{saturation}.{'.'.join(types)}"
-    sums = [f"$wmma_sum{i}_{bits}" for i in range(c.length)]  # since D may reuse any source
+    sums = [f"$wmma_sum{i}_{bits}" for i in range(c.length)]  # D may share registers with A, B or C
     program.register_types |= dict.fromkeys(sums, FORMATS[f"b{bits}"].register)
 
     for rows, columns, inner in product(

@@ -37,7 +37,7 @@ class Lanes:
         self.alive = self.thread_of < threads
         self.memory = memory
         self.instructions = 0  # executed so far
-        self.is_stalled = False  # whether memory has stayed the same since all were last spinning
+        self.is_stalled = False  # whether memory is unchanged since all lanes were last spinning
         self.dynamic_shared_bytes = 0
         self.grid_workspace = 0  # the address at which cooperative groups keep the grid's barrier
         self.sanitizer: Sanitizer | None = None

@@ -34,7 +34,8 @@ def device_array(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) ->
     """As `cuda.device_array`: a kernel that uses an element before it is written is at fault."""
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8).fill(POISON)
-    # The callback is not Python code, so Ctrl-C cannot make it leave the entry for another array.
+    # The entry must go when the array does, since a new array may get the same id. The callback
+    # runs no Python code, so Ctrl-C cannot interrupt it.
     reference = weakref.ref(array, partial(_unwritten.pop, id(array)))
     _unwritten[id(array)] = np.ones(array.nbytes, np.uint8), reference
     return array
@@ -79,7 +80,7 @@ class Region:
         return self._views[dtype]
 
     def as_items(self, data: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """The bytes, or marks that go with them, as the items at aligned addresses."""
+        """View `self.data` or `self.unwritten` as items, from the first aligned address on."""
         data = data[-self.start % dtype.itemsize :]
         return data[: len(data) - len(data) % dtype.itemsize].view(dtype)
 
@@ -194,7 +195,7 @@ class Memory:
             which = rest
 
     def _find(self, verb: str, address: int, lane: int) -> tuple[Region, int, int, int]:
-        """The array at an address, where it starts, and the first and last address that mean it."""
+        """The array at an address, its start, and the first and last address of its window."""
         window, span = _window_of(address)
         if region := self._regions.get(window):
             return region, region.start, window, window + span - 1

@@ -71,12 +71,12 @@ class Scheduler:
         _join(self._waiting if self._blocks[pc].waits_for else self._ready, pc, mask)
 
     def _is_spinning(self, block: BasicBlock, count: int) -> bool:
-        """Lanes go on for as long as every lap of the loop lets some of them out."""
+        """Lanes are spinning if no fewer of them go round the loop than did the last time."""
         previous, self._last_lap[block] = self._last_lap.get(block), count
         return previous is not None and count >= previous
 
     def _resume_spinning(self) -> None:
-        """Nothing else can run. If nothing has changed since this last happened, it never will."""
+        """Only spinning lanes are left. If their last turn changed nothing, none ever will."""
         lanes, (groups, registers) = self._lanes, self._last_spin
         if lanes.is_stalled and _same(groups, self._spinning) and _same(registers, lanes.registers):
             pc, mask = min(self._spinning.items())

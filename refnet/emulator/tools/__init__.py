@@ -1,1 +1,5 @@
-"""The sanitizer and the profiler, which observe each access to memory."""
+"""The sanitizer and the profiler, which observe each access to memory.
+
+sanitizer/    data races, and uses of undefined values
+profiler.py   memory traffic and operations, by array and by line
+"""

@@ -1,4 +1,4 @@
-"""Counts of what emulated kernels ask of a GPU's memory. Counts, never times."""
+"""Counts of what emulated kernels ask of a GPU's memory. Nothing here is timed."""
 
 import os
 from collections import Counter, defaultdict
@@ -179,7 +179,7 @@ def _bank_conflicts(lanes: np.ndarray, addresses: np.ndarray, width: int, broadc
     """
     words_each = max(1, width // BANK_WIDTH)
     group = lanes // (WARP // words_each)
-    # Being aligned, wide accesses collide in all of their banks or in none, so the first decides.
+    # Wide accesses are aligned, so two collide in all their banks or in none. The first will do.
     wanted = (group << 20) + addresses // BANK_WIDTH
     wanted = np.unique(wanted) if broadcasts else wanted
     group, bank = wanted >> 20, wanted % BANKS

@@ -23,8 +23,6 @@ from refnet.emulator.codegen.operands import Step, unknown
 from refnet.emulator.ptx.program import Instruction, Program
 from refnet.emulator.runtime.lanes import WARP
 
-__all__ = ["flops", "translate"]
-
 OPERATIONS = Table(
     {**integers.SYNTAX, **floats.SYNTAX, **comparisons.SYNTAX, **bits.SYNTAX, **conversions.SYNTAX}
 )

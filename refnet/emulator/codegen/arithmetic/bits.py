@@ -90,7 +90,7 @@ def _field_mask(start: np.ndarray, length: np.ndarray, dtype: np.dtype = U32) ->
 def _extract_field(x: np.ndarray, start: np.ndarray, length: np.ndarray) -> np.ndarray:
     width, start, length = 8 * x.itemsize, start & 0xFF, length & 0xFF
     end = np.minimum(start + length, width)
-    # Up to the top and down again, which also extends the sign of a signed type.
+    # Shift the field up to the top bit and then down, which extends the sign of a signed type.
     field = (x << (width - end).astype(x.dtype)) >> (width - end + start).astype(x.dtype)
     return field * (length != 0)
 
@@ -115,7 +115,7 @@ def _extend(form: Form) -> Operation:
 
 
 def _permute(a: np.ndarray, b: np.ndarray, selectors: np.ndarray) -> np.ndarray:
-    """Each hexadecimal digit picks one of the eight bytes; 8 more repeats that byte's sign."""
+    """Each hexadecimal digit picks one of eight bytes. With 8 added, it repeats the byte's sign."""
     both, result = (b.astype(U64) << 32) | a, np.zeros(1, U32)
     spreads_signs = (selectors & 0x8888).any()
     for place in range(4):

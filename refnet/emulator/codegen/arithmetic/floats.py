@@ -74,11 +74,11 @@ def _fma(form: Form) -> Operation:
 
 
 def _rounded(function: np.ufunc, residual: Function) -> Callable[[Form], Operation]:
-    """For mul, div, rcp and sqrt. `residual` tells how far d falls short of the exact result."""
+    """For mul, div, rcp and sqrt. `residual` has the sign of the exact result minus the rounded."""
 
     def directed(mode: str, *sources: np.ndarray) -> np.ndarray:
         wide = function(*(source.astype(F64) for source in sources))
-        if sources[0].dtype != F64:  # with 29 more bits, an inexact result never looks exact
+        if sources[0].dtype != F64:  # float64 has bits enough to show a float32's error
             return rounding.narrow(wide, sources[0].dtype, mode)
         result = rounding.round_by_fractions(wide, residual, sources, mode)
         return np.where(sources[-1] == 0, wide, result)  # dividing by zero is no overflow

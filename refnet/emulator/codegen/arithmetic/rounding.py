@@ -24,7 +24,7 @@ def mode_of(form: Form) -> str:
 def redirect(nearest: np.ndarray, error: np.ndarray, mode: str) -> np.ndarray:
     """Round in another mode, given the sign of the exact value minus `nearest`. NaN means exact.
 
-    A float's bits count its magnitude, so adding one steps away from zero, as far as infinity.
+    Adding 1 to a float's bits gives the next float away from zero, up to infinity.
     """
     if mode == "rn":
         return nearest

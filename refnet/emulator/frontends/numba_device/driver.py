@@ -18,7 +18,7 @@ from refnet.emulator.runtime.launch import MAX_BLOCK, MAX_GRID, MAX_THREADS
 
 MULTIPROCESSORS = 16  # programs size their grids by it, and a small grid is quick to emulate
 THREADS_PER_MULTIPROCESSOR, BLOCKS_PER_MULTIPROCESSOR = 1024, 16  # the least of any architecture
-CONTEXT = 1  # the handle of the only one
+CONTEXT = 1  # the handle of the device's only context
 
 ATTRIBUTES = {
     "MAX_THREADS_PER_BLOCK": MAX_THREADS,
@@ -56,7 +56,7 @@ NOTHING_TO_DO = {
 
 
 class Device:
-    """In the place of cuda.core's Device."""
+    """What Numba reads from cuda.core's Device, whose place this takes."""
 
     def __init__(self, number: int) -> None:
         from cuda.bindings.driver import CUcontext

@@ -89,7 +89,7 @@ def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray
     if is_copy and not isinstance(hint, In) and value.flags.writeable:
         afterwards.append(partial(array.copy_to_host, value))
     else:
-        afterwards.append(lambda: array)  # which keeps a copy alive until then
+        afterwards.append(lambda: array)  # This keeps the device's copy alive during the launch.
     return device_memory.as_numpy(array)
 
 

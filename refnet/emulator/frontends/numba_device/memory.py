@@ -13,7 +13,7 @@ _allocations: dict[int, np.ndarray] = {}  # the bytes of each, by its address
 
 
 def allocate(size: int) -> int:
-    """Memory that only kernels and copies can write, so that it is known when they have not."""
+    """Only kernels and copies can write this memory, so the sanitizer knows what is unwritten."""
     return _add(device_array(size, np.uint8))
 
 

@@ -18,7 +18,7 @@ _settings = json.loads(os.environ.get("REFNET_RUN", "{}"))
 
 def _install() -> None:
     settings = _settings.copy()
-    _settings.clear()  # The imports below lead back here.
+    _settings.clear()  # The imports below call this function again, which must then do nothing.
     if not settings:
         return
     sys.path.append(os.path.dirname(_PACKAGE))  # refnet may have been run from a checkout
@@ -40,7 +40,7 @@ def _install() -> None:
 
 
 def _turn_tritons_interpreter_off() -> None:
-    """`install` does so too, but here it comes after Triton's import, which reads the setting."""
+    """Triton reads this setting as it is imported, and `_install` runs only after that import."""
     sys.modules["triton.knobs"].runtime.interpret = False
 
 

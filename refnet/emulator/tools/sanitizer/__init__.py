@@ -1,6 +1,7 @@
 """Data races and uses of undefined values, like compute-sanitizer's racecheck and initcheck.
 
-They leave the emulator's results unchanged, and would spoil a GPU's only now and then.
+Such a fault may leave the results right on the emulator, and spoil them on a GPU only now and then.
+So comparing results does not find it.
 
 ordering.py       which accesses barriers put in order
 handoffs.py       which accesses fences and atomics put in order
@@ -40,8 +41,9 @@ class Sanitizer:
         self.handoffs = self.clocks.handoffs
         self._shadow = ShadowMemory(arguments, self.clocks)
         self._replicates_loads = replicates_loads
-        self._accesses: list[tuple[Instruction, str]] = []  # by time, each with its verb
-        self._observers: dict[Region, np.ndarray] = {}  # each word's latest observed atomic
+        self._accesses: list[tuple[Instruction, str]] = []  # instruction and verb, indexed by time
+        # For each word, the epoch of the latest atomic whose result its thread used.
+        self._observers: dict[Region, np.ndarray] = {}
 
     def begin(self, lanes: Lanes) -> None:
         self._lanes = lanes
@@ -50,7 +52,7 @@ class Sanitizer:
         self.undefined, self.copies = UndefinedValues(lanes), CopiesInFlight(len(lanes.all))
 
     def check_read(self, access: Access, instruction: Instruction) -> np.ndarray | None:
-        """Gives the causes for which the items read are undefined, if any are."""
+        """Raise if a load races. If any item is undefined, return its cause: see undefined.py."""
         causes = self.undefined.load(access, instruction)
         if not self._shadow.covers(access.region):
             return causes
@@ -62,7 +64,8 @@ class Sanitizer:
             self._observe(access)
         if epochs is None:
             return causes
-        # Triton gives threads that have no element of their own a copy of another's to load.
+        # Triton has a thread with no element of its own load another thread's, and then drop it.
+        # So a race within a block is a fault only if the value is used.
         if self._replicates_loads and self.clocks.in_same_block(epochs, access.lanes).all():
             message = self._race_message(access, epochs)
             racy = self.undefined.new_causes(instruction, access.lanes, epochs != NONE, message)
@@ -81,9 +84,9 @@ class Sanitizer:
             self.handoffs.note(access, instruction, observes=False, writes=True)
 
     def check_stored(self, access: Access, instruction: Instruction, values: np.ndarray) -> None:
-        """Called after a store: a lane whose value is not there lost a race within the store."""
+        """Called after a store. If a lane's value is not in memory, another lane overwrote it."""
         # After a reduction, Triton has many threads store their copies of the result in one word.
-        # Each fused other products into its sum, so the copies may differ by a rounding.
+        # The copies may differ by a rounding, since each thread fused different multiply-adds.
         if self._replicates_loads and access.region.space == "shared":
             return
         lost = _changes(access, values)
@@ -121,7 +124,7 @@ class Sanitizer:
             raise Fault(f"{fault}, and one of the two is atomic only within its block", fault.lane)
 
     def wait_for_copies(self, still_pending: int) -> None:
-        """Other threads have to take a copy as written now, and so need a barrier after this."""
+        """A cp.async counts as written when its thread waits, so others need a barrier after it."""
         for access, time in self.copies.wait(self._lanes.mask, still_pending):
             self._tick(*self._accesses[time])
             words, histories = self._shadow.words_of(access)
@@ -130,8 +133,8 @@ class Sanitizer:
     def _is_atomic_store(self, access: Access, instruction: Instruction) -> bool:
         """PTX makes volatile accesses atomic.
 
-        But in shared memory and with no fence, they are the mark of old code that counts on a warp
-        to run in lock step. No GPU has promised that since Volta, so there they still race.
+        But in shared memory and with no fence, they are a sign of old code that counts on a warp
+        to run in lock step. No GPU has promised that since Volta, so such stores count as plain.
         """
         if "volatile" in instruction.modifiers and access.region.space == "shared":
             return self.handoffs.have_fenced(access.lanes)
@@ -144,7 +147,7 @@ class Sanitizer:
     def _record(
         self, access: Access, instruction: Instruction, kind: str, values: np.ndarray | None = None
     ) -> np.ndarray | None:
-        """Enter an access. If it races, give for each lane the other access's epoch, or NONE."""
+        """Record an access. If it races, give for each lane the other access's epoch, or NONE."""
         self._tick(instruction, access.verb)
         self._check_copies(access, instruction, values)
         words, histories = self._shadow.words_of(access)
@@ -166,9 +169,10 @@ class Sanitizer:
         return found
 
     def _without_observed(self, epochs: np.ndarray, access: Access) -> np.ndarray:
-        """Who has seen a word's value comes after all its updates until then, even with no fence.
+        """A thread that reads an atomic's result is ordered after earlier atomics on that word.
 
-        So the thread that draws the last ticket may reset the counter.
+        That needs no fence. So where blocks count themselves with atomicAdd, the one that learns
+        that it is the last may reset the counter with a plain store.
         """
         observer = self._observers[access.region][access.starts >> 2]
         follows = (observer != NONE) & ~self.clocks.concurrent(observer, access.lanes)
@@ -181,8 +185,9 @@ class Sanitizer:
     ) -> np.ndarray:
         """A warp may overwrite what it loaded, although idle threads of its block loaded it too.
 
-        Triton keeps a warp's threads in step. But if other warps take part in the store, they may
-        need the old value, unless its readers are replicas: one lane's place in several warps.
+        Triton keeps a warp's threads in step, so loads by the storing warp itself are harmless.
+        Another warp's load is taken to be a spare copy if no other warp of the block stores, or if
+        it came from the same lane as the first load, in a thread that stores nothing.
         """
         first, last = (
             (read >> TIME_BITS) - self._lanes.first_thread for read in (reads.lowest(words), epochs)

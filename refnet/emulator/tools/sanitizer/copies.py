@@ -11,7 +11,7 @@ from refnet.emulator.tools.sanitizer.ordering import NONE, TIME_MASK
 class CopiesInFlight:
     def __init__(self, lanes: int) -> None:
         self._committed = np.zeros(lanes, np.int64)  # how many groups each lane has closed
-        self._pending: list[tuple[Access, np.ndarray, int]] = []  # with groups, and its time
+        self._pending: list[tuple[Access, np.ndarray, int]] = []  # copy, lanes' groups, time
         self._epochs: dict[Region, np.ndarray] = {}  # of the copy to each 4-byte word, or NONE
 
     def start(self, access: Access, epochs: np.ndarray) -> None:
@@ -24,7 +24,7 @@ class CopiesInFlight:
         self._committed[lanes] += 1
 
     def wait(self, mask: np.ndarray, still_pending: int) -> Iterator[tuple[Access, int]]:
-        """Finish all but the latest groups of these lanes. Gives each copy, and when it began."""
+        """Finish all but the lanes' last `still_pending` groups. Yield each copy and its time."""
         pending, self._pending = self._pending, []
         for access, groups, time in pending:
             done = mask[access.lanes] & (groups < self._committed[access.lanes] - still_pending)
@@ -35,7 +35,7 @@ class CopiesInFlight:
                 yield access.of(done), time
 
     def under(self, access: Access) -> np.ndarray | None:
-        """For each lane, the epoch of a copy to what it touches, or NONE."""
+        """For each lane, the epoch of an unfinished copy to the memory that it touches, or NONE."""
         if not self._pending or access.region not in self._epochs:
             return None
         words = (access.starts >> 2) + np.arange(max(access.width // 4, 1))[:, None]

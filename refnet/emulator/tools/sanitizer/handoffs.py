@@ -2,9 +2,9 @@
 
 A thread *releases* what it has done when it passes a fence and then writes a word atomically.
 Another *acquires* that when it reads the word atomically and uses the value. See "Release and
-Acquire Patterns" in the PTX ISA. That also asks for a fence after the read, but much published code
-has none, NVIDIA's own included, and so none is asked for here. For the same reason the write may be
-another thread's, if a barrier or syncwarp lies between it and the fence.
+Acquire Patterns" in the PTX ISA. The ISA also asks for a fence after the read, but much published
+code has none, NVIDIA's own included, so none is asked for here. For the same reason the write may
+be another thread's, if a barrier or syncwarp lies between it and the fence.
 
 A release is a set of *bounds*, each of which says "all that this thread, or this block, did before
 that time". Each thread and each word has the set that has reached it, as the bits of an integer,
@@ -49,7 +49,8 @@ class Handoffs:
         self._at_word: defaultdict[tuple[int, int], int] = defaultdict(int)  # by address and scope
         # By thread and scope: what it knew at its latest fence, and its own bounds then.
         self._fences: dict[tuple[int, int], tuple[int, list[tuple[int, int]]]] = {}
-        # Fences that a barrier has made common to a group, by its size, its number and the scope.
+        # After a barrier or syncwarp, any thread of the block or warp can release what the others
+        # fenced before it. The key is that group's size and number, and the scope.
         self._pooled: defaultdict[tuple[int, int, int], int] = defaultdict(int)
         self._not_pooled: defaultdict[int, set[int]] = defaultdict(set)  # threads, by that size
         self._vector_clock = lru_cache(64)(self._as_vector_clock)
@@ -72,7 +73,7 @@ class Handoffs:
     def note(
         self, access: Access, instruction: Instruction, observes: bool, writes: bool | np.ndarray
     ) -> None:
-        """An atomic access has been made, by one lane after another."""
+        """Log an atomic access. `observes` says whether its threads use the value they read."""
         if not {"release", "acq_rel"}.isdisjoint(instruction.modifiers):
             self.pass_fence(access.lanes, instruction)
         releases = self._has_fenced[access.lanes] & writes
@@ -92,7 +93,7 @@ class Handoffs:
             self._log.append(partial(self._syncwarp, self._threads(self._lanes.running), members))
 
     def orders(self, threads: np.ndarray, times: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        """Whether what each thread did at that time has been handed to that lane."""
+        """For each i, whether lanes[i] has acquired what threads[i] did at times[i]."""
         for event in self._log:
             event()
         self._log.clear()
@@ -181,7 +182,7 @@ class Handoffs:
         for key, fences in groups.items():
             bounds = {bound for _, own in fences for bound in own}
             if len(fences) == per_block and len(times := {own[0][1] for _, own in fences}) == 1:
-                bounds = {(~key[1], times.pop())}  # one bound says the same as all of them
+                bounds = {(~key[1], times.pop())}  # The whole block fenced at one time.
             known = reduce(or_, {known for known, _ in fences})
             self._pooled[key] |= known | sum(map(self._bit_of, bounds))
 

@@ -68,10 +68,12 @@ class Clocks:
         return (epochs == NONE) | (other // self._lanes.per_block == self._lanes.block_of[lanes])
 
     def superseded(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        """Whether each old access came before the new one, which may be of blocks now finished."""
+        """Whether each old access can be forgotten, because the new one is ordered after it."""
         first, per_block = self._lanes.first_thread, self._lanes.per_block
         lanes = (new >> TIME_BITS) - first
-        if lanes[0] < 0:  # a later block races with all of a finished block's accesses or none
+        if lanes[0] < 0:
+            # These blocks have finished. A later block races with all of one block's accesses or
+            # with none of them, so it is enough to keep one.
             return (old >> TIME_BITS) // per_block == (new >> TIME_BITS) // per_block
         return ~self.concurrent(old, lanes)
 

@@ -19,7 +19,8 @@ class History:
 
     For each word it keeps two: those of the lowest and of the highest thread. If many threads read
     a word, a barrier that orders a writer after those two orders it after the others as well.
-    Locks and partial warps need not, so there a race among three or more threads can be missed.
+    A lock, or a syncwarp of part of a warp, may order it after those two alone. With those, a race
+    among three or more threads can be missed.
     """
 
     MAX_PENDING = 2**22
@@ -96,7 +97,7 @@ class ShadowMemory:
         self._ranges = {r: entry for r, entry in self._ranges.items() if r.space == "global"}
 
     def covers(self, region: Region) -> bool:
-        """Whether a race is possible there. A read-only view may share a writable one's memory."""
+        """Whether a race is possible there, as it is in a read-only view of a writable argument."""
         is_common = region.space in ("global", "shared")
         if region not in self._ranges and is_common and region.data.flags.writeable:
             self._add([region])

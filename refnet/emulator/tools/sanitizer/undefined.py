@@ -19,7 +19,7 @@ from refnet.emulator.ptx.source_lines import describe
 from refnet.emulator.runtime.lanes import WARP, Lanes, lane_bits
 from refnet.emulator.runtime.memory import POISON, Access, Region
 
-_PLACE_BITS = 32  # a cause is its event's number, and then its place among the event's values
+_PLACE_BITS = 32  # of a cause; the bits above them number the load or shuffle that made it
 
 # Every input of these is an address, or is seen by other threads.
 _USES_ALL_INPUTS = (
@@ -57,10 +57,12 @@ class UndefinedValues:
         if not marks.any():
             return None
         unwritten = marks != 0
-        if region.space == "global":  # the host may have filled it, and then the poison is gone
+        if region.space == "global":
+            # The host may have written it, which leaves the marks but overwrites the POISON bytes.
             poison = marks * POISON
             unwritten &= (region.view(bits).take(access.index) & poison) == poison
-        elif region.space == "local":  # a struct is copied along with its padding
+        elif region.space == "local":
+            # A struct is copied along with its unwritten padding, so a partly written item passes.
             unwritten = np.bitwise_count(marks) == bits.itemsize
         if not unwritten.any():
             return None
@@ -161,7 +163,7 @@ class UndefinedValues:
         return causes
 
     def _multiply(self, instruction: Instruction, step: Step) -> None:
-        """Unwritten memory holds NaN, which a product carries to just the results that need it."""
+        """For mma. Unwritten memory holds NaN, so the results that depend on it are NaN too."""
         lanes = self._lanes
         in_warp = self._any_of(instruction.inputs).reshape(-1, WARP).max(axis=1).repeat(WARP)
         step(lanes)
