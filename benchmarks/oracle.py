@@ -59,9 +59,8 @@ def one_default_check(name):
 
 def cost():
     for name in in_pytorch():
-        with ProcessPoolExecutor(
-            1
-        ) as process:  # a new one, so that the peak memory is this check's
+        # Each check gets a new process, so that the peak memory is its own.
+        with ProcessPoolExecutor(1) as process:
             seconds, gigabytes = process.submit(one_default_check, name).result()
         print(f"{name:32} {seconds:5.1f} s {gigabytes:5.2f} GB")
 

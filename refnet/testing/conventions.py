@@ -64,7 +64,8 @@ class Convention(NamedTuple):
     # Whatever is costly is computed once here, though the change may be tried in many combinations.
     amendment: Callable[[CandidateRun], Amendment | None]
     reaches_composites: bool = False  # whether it also applies to any layer that contains this one
-    all_or_none_of: str = ""  # a kind of case; following the convention in only some is a fault
+    # A kind of case. A candidate that follows the convention in only some of those cases is wrong.
+    all_or_none_of: str = ""
 
 
 def accepting(run: CandidateRun, name: str, where: Any, *values: float) -> Amendment:
@@ -90,7 +91,8 @@ def both(first: Amendment, second: Amendment) -> Amendment:
 def _absolute_tails(run: CandidateRun) -> Amendment | None:
     try:
         lenient = run.reference_at(run.inputs[0], absolute_tails=True)
-    except UnknownFunction:  # so the tolerance is one that the user stated
+    except UnknownFunction:
+        # Errors cannot be tracked through this layer, so the user has stated the tolerance.
         return None
     return lambda expected: {name: lenient[name] for name in expected}
 

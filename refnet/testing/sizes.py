@@ -15,8 +15,11 @@ LARGEST_TESTED = 2**18  # a test of one size is turned into the list of those th
 
 
 class Size(NamedTuple):
-    largest: int  # which the sweep reaches while the other sizes are small
-    usual: int | None = None  # while another is swept, or 1 if that is too much; by default small
+    # The sweep takes this size up to here, while the other sizes are small.
+    largest: int
+    # Its value while another size is swept, or 1 if that would cost too much. None means a small
+    # one.
+    usual: int | None = None
     is_width: bool = False  # whether `max_width` limits it
     smallest: int = 1
 
@@ -30,7 +33,8 @@ class SizeSpec(NamedTuple):
     # What a case costs, in elements of a simple layer, and the most that one of the sweep's may.
     work: Callable[[Sizes], float] = lambda sizes: math.prod(sizes.values())
     max_work: float = 550_000
-    # The two sizes that may use all of that together. The other pairs have to share it.
+    # When two sizes are swept together, this pair may cost all of `max_work`. The other pairs each
+    # get a share of it.
     main_pair: tuple[str, str] | None = None
     # The rules that follow from a CaseRequest's options and skipped kinds.
     implied_rules: Callable[[Any], Mapping[str, Rule | None]] = lambda request: {}
@@ -118,7 +122,11 @@ class Rules:
         return sizes if self.allow(sizes) else None
 
     def _outward_from(self, name: str, sizes: Sizes) -> Iterator[int]:
-        """The search first leads away from a tile boundary, so that 31 and 33 stay either side."""
+        """The allowed values of one size, starting from the wanted one.
+
+        The search first leads away from a power of two, so that 31 and 33 stay on either side of
+        32.
+        """
         n = sizes[name]
         values = self.choices.get(name) or range(1, 2 * max(sizes.values()) + 1)
         at = bisect_left(values, n)

@@ -19,7 +19,8 @@ LOGITS = "logits"  # another name for the model's own output
 
 class Activation(NamedTuple):
     name: str  # as it was given
-    label: str  # with the call and the part, where there are several
+    # The name, and which call and which output this is if the layer has several.
+    label: str
     place: Place
     array: np.ndarray
 
@@ -69,7 +70,8 @@ def _of_one_layer(
         outputs = [(_arrays_in(name, v), call) for v, call in zip(value, calls, strict=True)]
     else:
         arrays = _arrays_in(name, value)
-        # A hook keeps one call of several, the last or the first, and its values say which.
+        # Of a module that is called several times, a hook may have kept any one output. Take it for
+        # the call whose output is nearest.
         nearest = min(reversed(calls), key=lambda call: distance(arrays[0], ours[call[0]]))
         outputs = [(arrays, nearest)]
 

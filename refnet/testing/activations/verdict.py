@@ -8,7 +8,8 @@ import numpy as np
 from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison, compare
 
 RUNS = 8
-ELEMENT_MARGIN = 10  # an element may be this many of its scales out
+# An element's error may be this many times its scale, which is about its standard deviation.
+ELEMENT_MARGIN = 10
 NORM_MARGIN = 1.5  # the whole error may be this many times that of the mean run ...
 NORM_DEVIATIONS = 8  # ... and this many standard deviations between the runs more
 
@@ -16,7 +17,8 @@ NORM_DEVIATIONS = 8  # ... and this many standard deviations between the runs mo
 @dataclass(frozen=True)
 class LayerResult:
     name: str
-    label: str  # with the call and the part, where there are several
+    # The name, and which call and which output this is if the layer has several.
+    label: str
     error: float  # the norm of the error, as a fraction of the norm of the expected output
     allowed: float
     worst: Comparison  # the element that is furthest out
@@ -57,11 +59,12 @@ def judge_layer(
     if not got.size:
         doubt = "is empty"
     elif np.isnan(expected).any():
-        doubt = "should hold NaN, given its inputs, so this says little"
+        doubt = "should hold NaN, given its inputs, so this proves little"
     elif 0 < size <= limit:
         doubt = TOO_WIDE
     worst = compare(label, got, expected, ELEMENT_MARGIN * scale)
-    size = size or max(limit, 1)  # where zeros are right
+    # If the expected output is all zeros, the error cannot be given relative to it.
+    size = size or max(limit, 1)
     return LayerResult(name, label, float(error / size), float(limit / size), worst, doubt)
 
 

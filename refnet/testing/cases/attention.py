@@ -48,7 +48,9 @@ SIZES = SizeSpec(
     },
     _measure,
     _work,
-    max_work=1_200_000,  # for 1,025 queries and keys, since a causal mask hides the later keys
+    # Enough for 1,025 queries and as many keys. With fewer queries, a causal mask would hide
+    # the later keys from all of them.
+    max_work=1_200_000,
     main_pair=("queries", "keys"),
     implied_rules=_implied_rules,
 )
@@ -77,7 +79,10 @@ def _shifted(shift: float) -> Values:
 
 
 def _scores(pattern: Callable[[np.ndarray], np.ndarray], signs: tuple[float, ...] = (1,)) -> Values:
-    """Adds `pattern` of each key's position, from 0 to 1, to the scores, with each sign in turn."""
+    """Add pattern(t) to the scores, where t runs from 0 at the first key to 1 at the last.
+
+    The queries take turns at multiplying it by each of `signs`.
+    """
 
     def values(rng: Generator, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float) -> Arrays:
         q[..., -1] = 4 * np.resize(signs, q.shape[-2])[::-1]
@@ -90,8 +95,8 @@ def _scores(pattern: Callable[[np.ndarray], np.ndarray], signs: tuple[float, ...
 def _extreme(late: float) -> Values:
     """Scores of -120,000, which overflow float16 and lie below a mask's finite fill value.
 
-    The later half of the keys have `late` times that. Only the last batch is so, since rounding
-    such scores leaves little to judge.
+    The scores of the later half of the keys are multiplied by `late`. Only the last sequence of
+    the batch gets these, since their rounding errors make its tolerances very wide.
     """
 
     def values(rng: Generator, q: np.ndarray, k: np.ndarray, v: np.ndarray, scale: float) -> Arrays:

@@ -34,7 +34,8 @@ class Case:
     draw: int = 0  # the seed given to list_cases
     sizes: dict[str, int] = field(default_factory=dict)  # by name, such as "rows" and "width"
     outputs: tuple[str, ...] = ()  # what the forward pass returns, if not the layer's output alone
-    listed_with: dict[str, Any] = field(default_factory=dict)  # its other keywords, if known
+    # The other keywords that list_cases was given. An export does not keep them.
+    listed_with: dict[str, Any] = field(default_factory=dict)
     # These come from the layer's spec, which describes them.
     layer_class: type[Layer] | None = None  # if it is not the class in the registry
     counters: Sequence[int] = ()

@@ -83,7 +83,9 @@ def values(kind: str, rng: np.random.Generator, x_shape: Shape, weight_shape: Sh
         return [np.abs(rng.normal(size=x_shape)) * 2.0**-11, np.abs(weight) * 2.0**-12]
     if kind == "wide-range":  # one scale for the whole batch would lose the dark images
         x *= np.resize([2.0**-10, 1, 2.0**8], (len(x), 1, 1, 1))
-    if kind == "nan":  # padding that is read from the next row or image, times 0, spreads it
+    # A kernel that reads its padding from the next row or image, and multiplies that by 0, spreads
+    # the NaN.
+    if kind == "nan":
         x[len(x) // 2, 0, 0, 0] = x[0, -1, x_shape[2] // 2, -1] = np.nan
     return [x, weight / math.sqrt(weight[0].size)]
 
@@ -104,7 +106,8 @@ def convolution_cases(request: CaseRequest) -> Iterator[CaseInputs]:
         x, weight = values(kind, request.rng(kind, sizes, kernel), (batch, channels, *image), shape)
         options = {"in_channels": channels, "out_channels": filters, "kernel_size": shape[2:]}
         params = {"weight": weight}
-        if kind in ("integers", "tiny"):  # a bias would round the one, and drown the other
+        # A bias would make the sum of integers inexact, and would hide the sum of tiny products.
+        if kind in ("integers", "tiny"):
             params["bias"] = np.zeros(filters)
         yield CaseInputs(kind, width, (x,), options, params, 1.0 if kind == "long-sum" else None)
 

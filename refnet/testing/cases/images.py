@@ -104,7 +104,7 @@ def batch_norm_cases(request: CaseRequest) -> Iterator[CaseInputs]:
 
 
 def as_images(shape: Shape) -> Shape:
-    """For the benchmark, (rows, cols) becomes that many nearly square planes of that size."""
+    """For the benchmark, (rows, cols) becomes `rows` nearly square planes of `cols` pixels."""
     if len(shape) != 2:
         return shape
     planes, pixels = shape

@@ -21,7 +21,8 @@ HARD_KINDS = ["one-hot", "constant", "padding", "large-mean", "tiny", "overflow"
 HARD_KINDS += ["wide-range", "rising", "masked", "ties", "kink", "tails", "large-sum", "spike"]
 HARD_WIDTHS = (3, 33, 257)
 MAX_WORK = 6e6  # elements that pass through NumPy's calls, in one case
-LONGEST_SUM = 2**17  # beyond which rounding may lose too much to judge by
+# A sum of more terms may lose so much to rounding that its tolerance would allow anything.
+LONGEST_SUM = 2**17
 # exp of these overflows float32, but exp of twice as much is still a number in float64.
 LARGEST_LOGIT = 300
 SMALLEST_POSITIVE = 1e-4  # a normal number in every dtype

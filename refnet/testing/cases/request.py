@@ -121,7 +121,8 @@ class CaseRequest:
         self, kind: str, size: str, width: int | None, widths: Sequence[int] | None
     ) -> Iterator[Rows]:
         pattern = PATTERNS[kind]
-        # An example is one short row, which leaves a composite's gradients little to judge.
+        # A composite skips the examples: each is one short row, and for that its gradients are
+        # nearly all rounding error.
         for example in pattern.examples if self.size_spec is not COMPOSITE_ROWS_AND_WIDTH else ():
             if width in (None, len(example)) and self.wants(kind, len(example)):
                 x = np.array([example], np.float64)

@@ -15,7 +15,8 @@ FEW_WIDTHS = [3, 33, 128, 1025]
 MATRIX_SIDES = [1, 8, 31, 33, 64, 65, 129, 257]
 
 MANY_ROWS = 66_000  # more than a 16-bit index can count
-MOST_ROWS = 9  # that any other pattern has at a very large width
+# Apart from "many-rows", no pattern has more rows than this at a very large width.
+MOST_ROWS = 9
 LONG = 70_001  # more than the largest float16
 
 # Means so large that E[x²] − E[x]² cancels badly, though the type still tells integers apart.
@@ -26,7 +27,8 @@ OFFSETS = {"bfloat16": 2e7, "float16": 6e4, "float32": 2e7, "float64": 2e7}
 
 class Pattern(NamedTuple):
     widths: Sequence[int]
-    rows: Callable[[Generator, int, str], np.ndarray]  # of a width and a dtype's name
+    # function(rng, width, the dtype's name) gives the rows.
+    rows: Callable[[Generator, int, str], np.ndarray]
     examples: Sequence[Sequence[float]] = ()
 
 
@@ -82,7 +84,8 @@ def _with_nan(rng: Generator, n: int, dtype: str) -> np.ndarray:
 
 def _many_rows(rng: Generator, n: int, dtype: str) -> np.ndarray:
     x = rng.normal(size=(MANY_ROWS, n))
-    x[65_535:] *= 8  # so that they are missed even in a mean over all rows
+    # The rows past a 16-bit index are large, so that skipping them changes even a mean over all.
+    x[65_535:] *= 8
     return x
 
 

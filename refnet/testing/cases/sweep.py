@@ -15,10 +15,12 @@ ALONE = sorted(
     | {2**bits + step for bits in range(9, 13) for step in (0, 1)}
     | {2**bits + 1 for bits in range(13, 17)}
 )
-# A tail on one side, on both, and on neither. Each is also taken the other way round.
+# Pairs of sizes that leave a partial tile along one axis, along both, or along neither. Each pair
+# is also tried with its two sizes exchanged.
 SMALL_PAIRS = [(33, 64), (65, 31), (32, 128), (129, 129)]
 PAST_A_TILE = [2**bits + 1 for bits in range(5, 17)]
-PARTNERS = [1, 9, 33, 129, 513, 1025]  # each is paired with the most that the budget allows
+# Each of these is paired with the largest other size that the budget allows.
+PARTNERS = [1, 9, 33, 129, 513, 1025]
 SMALL = [3, 5, 7, 6, 9, 10, 11]  # all different, so that no size can stand in for another
 FEW_CHOICES = 16  # a user's list of up to this many values is run in full
 
@@ -32,7 +34,7 @@ def sweep(spec: SizeSpec, rules: Rules, max_width: float) -> list[Sizes]:
         return min(size.largest, max_width) if size.is_width else size.largest
 
     def around(chosen: Sizes, turn: int) -> Sizes | None:
-        """The other sizes are small, and take turns at being the smallest."""
+        """The chosen sizes with small values for the rest, which rotate with `turn`."""
         small = {
             name: size.usual or SMALL[(position + turn) % max(len(spec.sizes), 3) % len(SMALL)]
             for position, (name, size) in enumerate(spec.sizes.items())

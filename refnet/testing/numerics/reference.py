@@ -23,7 +23,8 @@ from refnet.testing.numerics.tracking.rules import MARGIN, Tracker
 # A forward pass is deep if it stores more results than this, which is twice as many as a GRN does.
 # With its backward pass it stores about three times as many.
 DEEP = 24
-WIDE = 0.5  # a tolerance of this fraction of the output is worth narrowing in any composite
+# Any composite's tolerance is narrowed too if it reaches this fraction of the output.
+WIDE = 0.5
 PERTURBED_PAIRS = 3
 
 LOST_TRACK = (

@@ -44,7 +44,8 @@ def visible_in(layer: Attention, q: Any, k: Any, mask: Any = None) -> np.ndarray
     """Whether each query sees each key, in a shape that broadcasts to the scores'."""
     queries, keys = q.shape[-2], k.shape[-2]
     visible = np.tri(queries, keys, layer._offset(queries, keys) if layer.causal else keys, bool)
-    if layer.window:  # a key stays in sight if at most `window` are visible from it on
+    # Of the keys that a query could see, keep the last `window`.
+    if layer.window:
         visible &= np.cumsum(visible[:, ::-1], axis=1)[:, ::-1] <= layer.window
     if mask is None:
         return visible
@@ -127,7 +128,8 @@ def rounded_queries(run: CandidateRun) -> Amendment | None:
         y = layer(np.asarray(q, np.float64), *inputs_of(run)[1:])
         return np.nansum(np.abs(y - run.result(OUTPUT))) / np.nansum(np.abs(y))
 
-    # Carrying errors is slow, so it is done for one factor, and only if the result is near.
+    # Tracking errors is slow. So first find the factor that fits the result best without it, and
+    # give up unless that is within 5%.
     nearest, factor = min((distance(c), c) for c in (scale, scale * math.log2(math.e)))
     if not nearest < 0.05:
         return None
@@ -139,7 +141,10 @@ def rounded_queries(run: CandidateRun) -> Amendment | None:
 
 
 def no_visible_key(run: CandidateRun) -> Amendment | None:
-    """NaN is a fault in a row that only the mask empties, since every padded batch has those."""
+    """For a query that sees no key, accept any log-sum-exp, and NaN as the output.
+
+    But NaN is a fault if it is only the mask that hides the keys, as in every padded batch.
+    """
     q, k, _, mask = inputs_of(run)
     blind = ~visible_in(run.layer, q, k, mask).any(axis=-1)
     if not blind.any():

@@ -12,7 +12,7 @@ from refnet.testing.spec import Docs, Spec
 
 def divided_by_the_whole_window(layer: AvgPool2d, x: np.ndarray) -> np.ndarray:
     rows, cols = layer._windows(x.shape)
-    # Room for every window, filled with zeros that all count.
+    # Pad with zeros until every window fits, so that each is divided by its whole area.
     margins = [(axis.padding, axis.padding + axis.stride) for axis in (rows, cols)]
     padded = np.pad(x, [(0, 0), (0, 0), *margins])
     return AvgPool2d(layer.kernel_size, layer.stride)(padded)[..., : rows.outputs, : cols.outputs]

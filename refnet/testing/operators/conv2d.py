@@ -12,7 +12,8 @@ from refnet.testing.cases.convolution import SIZES, convolution_cases
 from refnet.testing.known_bugs import gives
 from refnet.testing.spec import Benchmark, Docs, Example, OnnxNode, Options, Spec, UnsupportedNode
 
-IMAGE_SIDE = 32  # the most in the benchmark
+# The benchmark's images have at most this many pixels on a side.
+IMAGE_SIDE = 32
 
 
 def examples(rows: int, cols: int) -> Iterator[Example]:
@@ -30,13 +31,13 @@ def parameter_count(options: Any) -> float:
 
 
 def channels_for(options: Options) -> Options:
-    """The groups have to divide them."""
+    """Numbers of channels that suit the options, since `groups` has to divide both."""
     groups = options.get("groups")
     is_valid = isinstance(groups, int | np.integer) and groups > 1
     return {"in_channels": groups, "out_channels": groups} if is_valid else {}
 
 
-# Known mistakes
+# Known bugs
 
 
 def convolved(layer: Conv2d, x: Any, weight: Any, bias: Any = None) -> Any:

@@ -15,7 +15,7 @@ from refnet.testing.spec import Benchmark, Docs, Example, Labels, Options, Spec,
 
 
 def fewest_entries(options: Options) -> int:
-    """In a table that has the row `padding_idx`."""
+    """The number of rows in the smallest table that has the row `padding_idx`."""
     index = options.get("padding_idx")
     return int(max(index + 1, -index)) if isinstance(index, int | np.integer) else 1
 

@@ -49,7 +49,8 @@ def hard_products(kind: str, rng: Generator, rows: int, n: int, outputs: int) ->
         return np.abs(x) * 2.0**-11, np.abs(weight) * 2.0**-12
     if kind == "wide-range":  # one scale for the whole tensor would lose the small rows
         return x * np.resize([2.0**-10, 1, 2.0**8], (rows, 1)), weight / np.sqrt(n)
-    if kind == "nan":  # a tile that is filled up from the next row, and multiplied by 0, spreads it
+    # A kernel that fills up a tile from the next row, and multiplies that by 0, spreads the NaN.
+    if kind == "nan":
         x[rows // 2, 0] = weight[outputs // 2, 0] = np.nan
     return x, weight
 

@@ -29,7 +29,7 @@ def maximum_of_the_numbers(run: CandidateRun) -> Amendment | None:
     if not is_nan.any():
         return None
     skipping = run.layer(np.where(is_nan, -np.inf, run.x))
-    # Of a window that holds nothing else, there is no such maximum.
+    # A window that holds only NaN has no such maximum.
     value = np.where(np.isinf(skipping), run.result(OUTPUT), skipping)
     return lambda expected: changed(expected, OUTPUT, value)
 

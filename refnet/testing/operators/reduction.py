@@ -46,7 +46,10 @@ def cases(request: CaseRequest) -> Iterator[CaseInputs]:
 
 
 def _for_axes(x: np.ndarray, first: int, last: int, kind: str) -> list[np.ndarray]:
-    """x in a shape that the axes fit, or a row at a time if they would add all its rows up."""
+    """The rows of x, reshaped so that the axes from `first` to `last` reduce each row.
+
+    If those axes would reduce the whole array, each row becomes an input of its own.
+    """
     for rank in range(x.ndim, x.ndim + abs(first) + abs(last) + 1):
         if all(-rank <= axis < rank for axis in (first, last)) and first % rank <= last % rank:
             break
@@ -55,7 +58,8 @@ def _for_axes(x: np.ndarray, first: int, last: int, kind: str) -> list[np.ndarra
     if last - first + 1 < rank:
         return [x if first > 0 and last == rank - 1 else np.moveaxis(x, (0, -1), (first - 1, last))]
     if kind == "sizes":
-        return [x] if x.size <= LONG else []  # in order, a longer sum may lose too much to judge
+        # A longer sum, added term by term, may lose too much to rounding to be judged.
+        return [x] if x.size <= LONG else []
     if kind in ("strided", "rank", "many-rows"):
         return [x]
     return np.split(x, len(x))[: 1 if kind == "random" else MOST_ROWS]

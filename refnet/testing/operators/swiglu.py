@@ -13,7 +13,7 @@ from refnet.testing.spec import Benchmark, Docs, Example, Spec
 
 
 def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    """The hard values are the gate's. `up` is ordinary, and 0 where the pattern is a kink's."""
+    """The gate gets the hard values. `up` is random, but in the "kink" cases it has zeros too."""
     for kind, rng, gate in request.rows("tails", "kink", "overflow"):
         up = np.roll(gate, 1) if kind == "kink" else rng.normal(size=gate.shape)
         yield CaseInputs(kind, gate.shape[-1], (gate, up))

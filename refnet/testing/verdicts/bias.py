@@ -49,7 +49,10 @@ def _sample(x: np.ndarray) -> np.ndarray:
 def _truncation(
     name: str, dtype: np.dtype, value: np.ndarray, errors: np.ndarray, usable: np.ndarray
 ) -> Comparison | None:
-    """Whether the result is one step nearer to 0, just where rounding leads away from 0."""
+    """A failure if the result was truncated, and not rounded to nearest.
+
+    The two differ only where rounding leads away from 0, and there by one unit in the last place.
+    """
     nearest = rounded(value, dtype)
     rounds_away = usable & (np.abs(nearest.astype(np.float64)) > np.abs(value))
     if len(np.unique(value[rounds_away])) < ENOUGH:

@@ -14,7 +14,7 @@ from refnet.testing.numerics.precision import underflow
 from refnet.testing.numerics.reference import Expected
 
 CHUNK = 2**16  # elements at a time, so that comparing takes no memory to speak of
-TOO_WIDE = "may be all zeros for all that rounding allows, so this says little"
+TOO_WIDE = "has so wide a tolerance that zeros would pass, so this proves little"
 KERNEL_FAULT = "raised KernelError: "  # how a problem starts if the emulator stopped the kernel
 
 
@@ -66,19 +66,21 @@ def judge(name: str, got: ArrayLike, expected: Expected) -> Comparison:
         return replace(worst, problem=expected.caution)
     if expected.inconclusive:
         return replace(worst, problem=expected.inconclusive, conclusive=False)
-    excludes_zero = worst.allowed < abs(worst.expected)  # which spares a look at every element
+    # If zeros would fail at the worst element, there is no need to look at the others.
+    excludes_zero = worst.allowed < abs(worst.expected)
     if not excludes_zero and _zeros_would_pass(expected, np.asarray(got).dtype):
         return replace(worst, problem=TOO_WIDE)
     return worst
 
 
 def _zeros_would_pass(expected: Expected, dtype: np.dtype) -> bool:
-    """Whether they would, although they are not the right answer."""
+    """Whether the tolerance is so wide that zeros would pass, though they are not the answer."""
     size, allowed = np.abs(expected.value.astype(np.float64)), expected.allowed
     floor = 2**8 * underflow(dtype.newbyteorder("=")) if is_float_type(dtype) else 0
     # Below this a value is about to underflow, or is only the reference's own rounding error.
     negligible = np.maximum(1e-6 * np.minimum(allowed, 1), floor)
-    is_wrong = ~(size <= allowed) & (allowed < np.inf)  # as 0 is for NaN, unless anything goes
+    # Where a 0 would fail. That includes an expected NaN, unless the tolerance is infinite.
+    is_wrong = ~(size <= allowed) & (allowed < np.inf)
     return bool(not is_wrong.any() and np.any((size > negligible) | np.isinf(allowed)))
 
 

@@ -44,7 +44,8 @@ def _cause(failed: Outcomes) -> str:
     results = [outcome.wrong_result for outcome in failed if outcome.wrong_result]
     # Wrong gradients usually follow from a wrong output.
     results = [result for result in results if not is_gradient(result.name)] or results
-    if not results or len(results) < len(failed) / 4:  # most are of another sort, such as errors
+    # Most of the failures have no wrong values to test, as when the function raised.
+    if not results or len(results) < len(failed) / 4:
         return ""
     sample = results[:: -(-len(results) // SAMPLE)]
     spec = spec_named(sample[0].case.layer)
@@ -78,7 +79,7 @@ def _factor(example: WrongResult) -> Iterator[KnownBug]:
     factor = float(np.median((example.got / example.expected.value)[example.wrong]))
 
     def explains(failed: WrongResult) -> bool:
-        """A factor has to account for the errors that are within their tolerance, too."""
+        """The factor must also bring the result nearer at the elements that passed."""
         value = failed.expected.value
         before, after = (np.nansum(np.abs(failed.got - c * value)) for c in (1, factor))
         return bool(after <= before / 2) and failed.matches(factor * value)

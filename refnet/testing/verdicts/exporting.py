@@ -130,7 +130,7 @@ def _described(case: Case, precision: Precision) -> tuple[dict[str, Any], dict[s
 
 
 def _expected(case: Case, precision: Precision) -> Reference:
-    """An Op's formula is not there when its results are verified, so its convention is built in."""
+    """`verify` will not have an Op's formula, so the convention "tails" is applied beforehand."""
     return expected_of_case(case, precision, absolute_tails=is_op(case.layer))
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from refnet.testing.sizes import Sizes
 
-MOSTLY = 0.7  # of the cases that meet a condition must fail, for it to be worth stating
+# A condition is worth stating only if this share of the cases that meet it fail.
+MOSTLY = 0.7
 TILES = [2**bits for bits in range(1, 11)]
 
 

@@ -15,8 +15,10 @@ from refnet.testing.verdicts.comparison import Comparison, failure
 AGAIN, RESEEDED = "output again", "output reseeded"  # with the same seed, and with seed + 1
 # If the number of kept elements has this variance or more, two masks are never alike by chance.
 ENOUGH_VARIANCE = 200
-ALIKE = 0.4  # a correlation
-BLOCK = 256  # elements, after which a thread of a typical kernel takes its next one
+# Two masks count as alike if their correlation is above this.
+ALIKE = 0.4
+# A thread of a typical kernel takes every 256th element, so its faults repeat with this period.
+BLOCK = 256
 
 
 def expected_if_kept(case: Case, dy: Any, precision: Precision) -> Reference:

@@ -20,8 +20,10 @@ from refnet.testing.verdicts.judgement import differences
 from refnet.testing.verdicts.outcomes import Outcome
 from refnet.testing.verdicts.report import Report
 
-MOST_WRITTEN_OUT = 150  # elements; a larger case is fetched by its name
-MOST_FAULTS = 5  # that are written out; `failures` has them all
+# A failing case of up to this many elements is printed in full, and a larger one as a call.
+MOST_WRITTEN_OUT = 150
+# The report prints this many different faults. `failures` has them all.
+MOST_FAULTS = 5
 
 
 @dataclass(frozen=True, repr=False)

@@ -200,7 +200,7 @@ def test_a_check_in_which_zeros_would_pass_is_inconclusive():
         "layer_norm", lambda x, *_: 0 * x, compute="bfloat16", cases=cases
     )
     assert report.verdict == "inconclusive"
-    assert "so this says little" in str(report)
+    assert "zeros would pass, so this proves little" in str(report)
 
 
 def test_one_kind_of_case_is_not_blamed_for_being_the_only_one():

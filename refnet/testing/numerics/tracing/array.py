@@ -21,7 +21,8 @@ from refnet.testing.numerics.tracking.duck_array import (
 
 PRIMITIVES: dict[Any, Callable[..., Any]] = {}  # as primitives.py defines them
 
-Gradient = Callable[[Any], Any]  # from that of a result to that of one operand
+# From the gradient of a result to the gradient of one of its operands.
+Gradient = Callable[[Any], Any]
 
 
 class LostTrack(UnknownFunction):
@@ -71,7 +72,7 @@ class Traced(DuckArray):
         shape, size = self.shape, self.size
 
         def gradient(g: Any) -> Moved:
-            """The same move of the positions tells where each element came from."""
+            """Moving an array of positions in the same way shows where each element came from."""
             return Moved(g, np.asarray(move(np.arange(1, size + 1).reshape(shape))) - 1)
 
         return result_of(y, (self, gradient))
@@ -150,7 +151,8 @@ def _as_integers(x: Any, dtype: Any) -> Any:
     integers = plain(x).astype(dtype)
     if not isinstance(x, Tracked) or x.dtype.kind != "f" or integers.dtype == bool:
         return integers
-    # Sums of whole numbers, as with a zero point, are exact and do not fall short of the step.
+    # A cast truncates. But a sum of whole numbers, as when a zero point is added, is exact in a
+    # kernel too, so it cannot fall just short and be truncated to the integer below.
     step: Any = np.rint if np.array_equal(x.value, np.rint(x.value)) else np.trunc
     error = step(x).error
     return Tracked(x.tracker, integers, error) if error.any() else integers
@@ -172,7 +174,7 @@ def numbers_of(x: Any) -> Any:
 
 
 def result_of(y: Any, *operands: tuple[Any, Gradient]) -> Traced:
-    """The result of an operation, from each operand and the way to that operand's gradient."""
+    """Record an operation. Each operand comes with the function that gives its gradient."""
     traced = [(x, gradient) for x, gradient in operands if isinstance(x, Traced)]
     trace, is_float = traced[0][0].trace, np.asarray(plain(y)).dtype.kind == "f"
     node = trace.record(y, [(x.node, gradient) for x, gradient in traced if is_float])

@@ -24,7 +24,7 @@ class Moved(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
-    """An array that depends on an input, with the way from its gradient to each operand's."""
+    """An array that depends on an input, with the functions from its gradient to its operands'."""
 
     shape: tuple[int, ...]
     operands: Sequence[tuple["Node", Callable[[Any], Any]]] = ()
@@ -72,7 +72,8 @@ class Trace:
     ) -> list[Any]:
         """Reverse-mode automatic differentiation, from the outputs' gradients to the inputs'."""
         found: dict[Node, Any] = {}
-        buffers: set[Node] = set()  # whose gradient is ours alone, and may be added to in place
+        # The nodes whose gradient no other array shares, so that it may be added to in place.
+        buffers: set[Node] = set()
 
         def zeros(node: Node) -> Any:
             return np.zeros_like(self.as_float(0), shape=node.shape)

@@ -72,7 +72,7 @@ class Tracked(DuckArray):
         put(self.error, new.error)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        """The reference stays in float64, but a cast to fewer digits is charged for."""
+        """The values stay in float64, but a cast to fewer digits adds its rounding to the error."""
         if not is_float_type(np.dtype(dtype)):
             return self.value.astype(dtype)
         if self.dtype == bool:
@@ -113,7 +113,7 @@ def track(tracker: Tracker, x: Any) -> Tracked:
 
 
 def stored(x: Tracked, dtype: np.dtype) -> Tracked:
-    """After rounding to `dtype`, which costs nothing where an exact value fits."""
+    """x with the error of rounding it to `dtype`, which is 0 where an exact value fits."""
     if x.stored_as == dtype.char:
         return x
     inexact = (rounded(x.value, dtype) != x.value) | (x.error > 0)
@@ -171,7 +171,8 @@ def _on_either_side(tracker: Tracker, function: Callable[..., Any], args: tuple[
         return Tracked(tracker, plain(result), plain(result) != plain(other))
     result = track(tracker, result)
     jump = np.fmax(np.abs(plain(other) - result.value), 0)
-    # Twice what the margin needs, since several jumps may add in full further on.
+    # jump / MARGIN would just let the other result pass. It is doubled, because the errors from
+    # several jumps may add up in a later step.
     return Tracked(
         tracker, *rules.exact_if_not_finite(result.value, result.error + 2 * jump / MARGIN)
     )

@@ -49,7 +49,7 @@ def _maximum(x: Tracked, rows: Windows, cols: Windows) -> tuple[Tracked, tuple[T
 
 
 def _maximum_backward(dy: Tracked, x: Tracked, rows: Windows, cols: Windows) -> Tracked:
-    """Where rounding decides which pixel wins, each that might is allowed the window's dy."""
+    """If rounding decides which pixel is the maximum, any that could be may get the window's dy."""
     _, (argmax,) = max_pool2d_forward(x.value, rows, cols)
     terms = _windows_of_a_pixel(rows, cols)
     dx = _summed(dy, lambda v: max_pool2d_backward(v, argmax, rows, cols), terms)

@@ -11,7 +11,8 @@ import numpy as np
 from refnet.testing.numerics.precision import TF32_UNIT, Precision, largest, rounding, unit_roundoff
 
 MARGIN = 4  # a result may be this many errors from the reference
-USELESS_ALLOWANCE = 0.01  # of the sum of a sum's magnitudes
+# A sum is inconclusive if its tolerance passes this fraction of the sum of its terms' magnitudes.
+USELESS_ALLOWANCE = 0.01
 BLOCK = 128  # the longest run that a blocked sum adds in order, until n passes BLOCK²
 PRODUCT_ROWS = 512
 CHUNK = 2**14  # elements at a time, so that the temporaries stay in the cache
@@ -40,7 +41,8 @@ class Tracker:
 
     from_stored_output: bool = False  # whether the running function may start from its stored y
     longest_useless_sum: int = 0
-    lost_track: bool = False  # values left as a plain array, without their errors
+    # Whether some values were turned into a plain array, which dropped their errors.
+    lost_track: bool = False
 
 
 def root_sum_square(terms: Sequence[Any]) -> np.ndarray:
@@ -103,10 +105,13 @@ def _elementwise_chunk(tracker: Tracker, function: Any, operands: list[Pair]) ->
                 return function(*values[:i], x, *values[i + 1 :])
 
             terms.append(sensitivity(moved, operand, result))
-    if name == "multiply" and len(terms) == 2:  # all that is left where both factors are near 0
+    # The product of the two errors matters where both factors are near 0, as both slopes are then.
+    if name == "multiply" and len(terms) == 2:
         terms.append(np.fmax(MARGIN * operands[0].error * operands[1].error, 0))
 
-    if name in _STEPS:  # a jump is taken in full, and must leave room for the later roundings
+    # A result on the other side of a step is off by the whole jump, so the tolerance needs some
+    # more for the roundings that follow.
+    if name in _STEPS:
         terms = [1.25 * term for term in terms]
     if name not in EXACT:
         units: Any = 1 if name in _ROUNDED_ONCE else 4 if name in ("erfc", "ndtr") else 2
@@ -158,7 +163,8 @@ def _product_of_rows(tracker: Tracker, a: Pair, b: Pair) -> Pair:
     if b.error.any():
         correlated = np.abs(a.value @ np.copysign(b.error, b.value))
         terms.append(np.fmax(_root_product(a.value, b.error), correlated))
-    if tracker.precision.tf32:  # which may chop, so that every term shrinks
+    # TF32 may truncate its operands. Then every term shrinks, and the errors do not cancel.
+    if tracker.precision.tf32:
         terms.append(TF32_UNIT * (2 * _root_product(a.value, b.value) + np.abs(total)))
     return exact_if_not_finite(total, root_sum_square(terms))
 

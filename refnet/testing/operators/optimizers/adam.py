@@ -16,7 +16,8 @@ from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, 
 from refnet.testing.spec import Spec
 
 OUTPUTS = (OUTPUT, "exp_avg", "exp_avg_sq")
-LATE_STEPS = (300, 100_000)  # past what 8 and 16 bits hold. By the second, the corrections are 1.
+# These overflow a counter of 8 and of 16 bits. At the larger one, the bias corrections are 1.
+LATE_STEPS = (300, 100_000)
 
 
 class AdamStep(Layer):

@@ -67,7 +67,8 @@ def cases(request: CaseRequest) -> Iterator[CaseInputs]:
         for kind, multiples in NORMS.items():
             for turn, multiple in enumerate(multiples):
                 grads = _gradients(request, request.rng(kind, n, turn), **sizes)
-                if kind == "spike":  # In turn, the end of each tensor makes most of the norm.
+                # The last element of one tensor makes most of the norm. The tensors take turns.
+                if kind == "spike":
                     grads[turn % len(grads)][-1] = 10 * _norm(*grads)
                 yield case(kind, grads, multiple * max_norm)
         # The squares overflow float16, and the norm does not.

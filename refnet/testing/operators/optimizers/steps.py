@@ -31,7 +31,7 @@ def shapes(request: CaseRequest, *kinds: str) -> Iterator[tuple[str, Generator, 
 
 
 def weights(kind: str, rng: Generator, shape: Shape) -> np.ndarray:
-    """Weight decay shows in the large ones. In 16 bits, a step shows only in the small ones."""
+    """Weights of many magnitudes: decay shows in large ones, and a 16-bit step in small ones."""
     weight = rng.normal(size=shape) * 10.0 ** rng.uniform(-4, 1, shape)
     if kind == "tiny":
         weight[::2] = 0  # Elsewhere an L2 penalty may drown the gradient.

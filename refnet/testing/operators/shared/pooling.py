@@ -53,7 +53,8 @@ def from_onnx(
     if auto_pad.startswith(b"SAME"):  # as much padding as gives ceil(size / stride) outputs
         needed = np.maximum(kernel_shape - np.subtract(x.shape[2:], 1) % strides - 1, 0)
         before, after = (needed // 2, needed - needed // 2)[:: 1 if b"UPPER" in auto_pad else -1]
-    # Unequal padding is the larger one on both sides, less the windows that this adds.
+    # refnet pads both sides alike. So pad both by the larger amount, and later drop the extra
+    # windows.
     padding = np.maximum(before, after)
     if ((padding - before) % strides).any() or ((padding - after) % strides).any():
         raise UnsupportedNode("unequal padding on two sides")
