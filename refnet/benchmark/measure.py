@@ -23,7 +23,8 @@ from refnet.benchmark.workloads import (
 from refnet.core.checks import Shape
 from refnet.testing.numerics.precision import is_float
 
-# Relative to the largest value. It only keeps wrong code from being timed; check_parity is strict.
+# The error allowed, relative to the largest value. It is loose, since it only has to keep wrong
+# code from being timed. The strict check is `check_parity`.
 TOLERANCE = 1e-3
 TOLERANCES = {"float16": 2**-8, "bfloat16": 2**-5}  # four times the machine epsilon
 

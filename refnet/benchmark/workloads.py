@@ -18,7 +18,7 @@ from refnet.testing.operators import all_specs, spec_of_class
 from refnet.testing.options import check_options_fit, with_placeholders
 from refnet.testing.spec import Benchmark, Fused, Input, Labels, Options, Spec
 
-MAX_ELEMENTS = 2**28  # in one array: 1 GB, of which checking the result needs several copies
+MAX_ELEMENTS = 2**28  # One array may have 1 GB. Checking the result takes several copies.
 
 # What `refnet bench` times: by label, a registry name and the constructor's options.
 SUITE: dict[str, tuple[str, dict[str, Any]]] = {
@@ -31,7 +31,7 @@ SUITE: dict[str, tuple[str, dict[str, Any]]] = {
 MATRICES = tuple(spec.name for spec in all_specs().values() if spec.matrix_products)
 
 
-# The entries that have a size for a fused kernel, too.
+# The entries that are also timed at a size that only a fused kernel has the memory for.
 FUSED: dict[str, Fused] = {
     f"{spec.name} {fused.variant}": fused
     for spec in all_specs().values()

@@ -80,5 +80,5 @@ def _ask_for_unrolling(function: Any) -> None:
     module = function.module
     hint = module.add_metadata(["llvm.loop.unroll.full"])
     loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, hint)  # LLVM knows a loop's metadata by its naming itself first.
+    loop.operands = (loop, hint)  # LLVM requires a loop's metadata to list itself first.
     ir.IRBuilder(old).branch(new).set_metadata("llvm.loop", loop)
