@@ -4,6 +4,7 @@
 """
 
 from refnet import cuda
+from refnet.core.gradients import clip_by_global_norm
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS, create, register
 from refnet.core.seeds import child_seed
@@ -44,7 +45,7 @@ from refnet.models.llama import Llama
 from refnet.models.loading import load_pretrained
 from refnet.models.resnet import ResNet
 from refnet.models.tft.model import TemporalFusionTransformer
-from refnet.optim import SGD, Adam, AdamW, clip_by_global_norm
+from refnet.optim import SGD, Adam, AdamW
 from refnet.reading import side_by_side
 
 __version__ = "0.1.0"

@@ -12,7 +12,7 @@ from refnet._util.first_use import defer_interrupts
 from refnet.core import checks
 from refnet.core.backends import CPU, Tensor
 from refnet.core.checks import error_message
-from refnet.core.gradients import checked_layer, clip_by_global_norm
+from refnet.core.gradients import checked_layer
 from refnet.core.inputs import as_numbers
 from refnet.core.layer import Layer
 from refnet.core.names import a_few, check_names
@@ -21,8 +21,6 @@ from refnet.core.parameters import Parameter, aliases, check_backend, store, tot
 from refnet.core.weights import StoredTensor
 from refnet.cpu.optim import adam_step, sgd_step
 from refnet.cuda import DeviceArray
-
-__all__ = ["SGD", "Adam", "AdamW", "clip_by_global_norm"]
 
 CHUNK_SIZE = 2**15  # elements; the arrays of one NumPy update then fit in the L2 cache
 MASTER = "master_weight"  # in the state of a 16-bit parameter

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from refnet._util.tables import printable
+from refnet._util.tables import without_escapes
 from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, fail, start_executor
 from refnet.cuda.runtime.executor import Executor
 from refnet.models.language_model import LanguageModel
@@ -14,8 +14,6 @@ from refnet.models.loading import load_pretrained
 
 TOKENS = 50
 EMULATED_SECONDS_PER_WEIGHT = 7e-7  # for one token, as docs/models.md measures it
-# Control characters other than tab and newline, and those that change the direction of the text.
-OBEYED_BY_TERMINALS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -129,6 +127,6 @@ def _pieces(tokenizer: Any, prompt: str, new_ids: Iterable[int]) -> Iterator[str
 
 
 def _write(text: str) -> None:
-    text = OBEYED_BY_TERMINALS.sub(lambda match: printable(match[0]), text)
+    text = without_escapes(text)
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -25,8 +25,6 @@ class Embedding(Layer):
     gradient. A negative one counts from the end.
     """
 
-    padding_idx: int | None = None  # for a layer that was pickled before there was this option
-
     def __init__(
         self,
         num_embeddings: int,

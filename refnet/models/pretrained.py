@@ -60,9 +60,8 @@ class Pretrained(Layer):
         # PyTorch's batch norm has a count of its batches, which nothing reads.
         tensors |= {name: np.zeros((), np.int64) for name in self._unused_names()}
         write_checkpoint(Path(folder).expanduser(), tensors, files)
-        if lacking := sorted(
-            self.uncached_files.difference(files)
-        ):  # To refuse would lose weights.
+        # This is only a warning, because refusing to save would lose trained weights.
+        if lacking := sorted(self.uncached_files.difference(files)):
             warnings.warn(
                 f"the model was saved without its {', '.join(lacking)}, which the cache lacks. "
                 f"Copy from the hub into {os.fspath(folder)!r} what you need",

@@ -36,10 +36,8 @@ CLASSES: dict[str, dict[str, str]] = {
 }
 # In this order, the special tokens that the vocabulary lacks get their ids.
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-EXTRA, ADDITIONAL = (
-    "extra_special_tokens",
-    "additional_special_tokens",
-)  # a name, and its older form
+EXTRA = "extra_special_tokens"
+ADDITIONAL = "additional_special_tokens"  # the older name of the same setting
 
 IMPLEMENTED = {EXTRA, ADDITIONAL} | names("""
     tokenizer_class added_tokens_decoder model_specific_special_tokens add_prefix_space legacy
