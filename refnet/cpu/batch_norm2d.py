@@ -20,7 +20,7 @@ def batch_norm2d_forward(
 
     In training the mean and variance are the channel's own, and the running ones move towards
     them. Otherwise the running ones are used. As in layer norm, the mean is kept in two parts, so
-    that a large one loses no digits: a first estimate, and the mean of what that leaves.
+    that a large one loses no digits: a first estimate, and the residue, which is its error.
 
     x, y: (batch, channels, pixels). weight and bias may both be None. All else: (channels, 1).
     """
@@ -29,15 +29,15 @@ def batch_norm2d_forward(
         n = x.shape[0] * x.shape[2]
         mean = _channel_sum(x) / n
         centered = x - mean
-        correction = _channel_sum(centered) / n
-        centered -= correction
+        residue = _channel_sum(centered) / n
+        centered -= residue
         sum_squares = _channel_sum(centered * centered)
         variance = sum_squares / n
-        running_mean = (1 - momentum) * running_mean + momentum * (mean + correction)
+        running_mean = (1 - momentum) * running_mean + momentum * (mean + residue)
         # This one estimates the variance of all the data, so it is the unbiased one.
         running_var = (1 - momentum) * running_var + momentum * (sum_squares / (n - 1))
     else:
-        mean, correction, variance = running_mean, np.zeros_like(running_mean), running_var
+        mean, residue, variance = running_mean, np.zeros_like(running_mean), running_var
         centered = x - mean
     rstd = 1 / np.sqrt(variance + eps)
 
@@ -45,7 +45,7 @@ def batch_norm2d_forward(
     y *= rstd if weight is None else rstd * weight
     if bias is not None:
         y += bias
-    return y, (mean, correction, rstd), (running_mean, running_var)
+    return y, (mean, residue, rstd), (running_mean, running_var)
 
 
 def batch_norm2d_backward(
@@ -58,8 +58,8 @@ def batch_norm2d_backward(
 
     dy, x, dx: (batch, channels, pixels). weight may be None. All else: (channels, 1).
     """
-    mean, correction, rstd = statistics
-    x_hat = ((x - mean) - correction) * rstd
+    mean, residue, rstd = statistics
+    x_hat = ((x - mean) - residue) * rstd
     dbias, dweight = _channel_sum(dy), _channel_sum(dy * x_hat)
     scale = rstd if weight is None else rstd * weight
     if not train:

@@ -82,7 +82,7 @@ def _windows(padded: Array, weight_shape: tuple[int, ...], stride: Pair, dilatio
 
 
 def _patches(windows: Array, groups: int) -> Array:
-    """For each group, a matrix with a column for each window. This is where they are copied."""
+    """For each group, a matrix with a column for each window. This reshape copies the pixels."""
     channels, kernel_height, kernel_width = windows.shape[:3]
     return windows.reshape(groups, channels // groups * kernel_height * kernel_width, -1)
 

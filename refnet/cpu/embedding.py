@@ -15,7 +15,7 @@ def embedding_forward(weight: Array, indices: Array) -> Array:
     return weight[indices]
 
 
-def embedding_backward(dy: Array, weight: Array, indices: Array, padding_idx: int = -1) -> Array:
+def embedding_backward(dy: Array, weight: Array, indices: Array, padding_idx: int) -> Array:
     """dweight[entry] = the sum of dy over the positions that looked that entry up.
 
     This is a scatter-add. Sorting the indices turns it into a segmented sum, with a fixed order.

@@ -14,15 +14,15 @@ def layer_norm_forward(
 
     Rounding the mean of a row like [30000, 30001, 30003] loses digits that the result needs. As in
     the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983), the mean of the centred row
-    measures that error, and is subtracted as a correction.
+    measures that error. It is called the residue, and is subtracted too.
 
     x, y: (rows, cols). weight, bias: (cols,), or both None. The statistics: (rows, 1).
     """
     cols = x.shape[1]
     mean = row_sum(x) / cols
     centered = x - mean
-    correction = row_sum(centered) / cols
-    centered -= correction
+    residue = row_sum(centered) / cols
+    centered -= residue
     sum_squares = row_sum(centered * centered)
     rstd = 1 / np.sqrt(sum_squares / cols + eps)
 
@@ -30,7 +30,7 @@ def layer_norm_forward(
     if weight is not None:
         y *= weight
         y += bias
-    return y, (mean, correction, rstd)
+    return y, (mean, residue, rstd)
 
 
 def layer_norm_backward(
@@ -44,8 +44,8 @@ def layer_norm_backward(
     dy, x, dx: (rows, cols). weight, dweight, dbias: (cols,), or all None.
     """
     cols = x.shape[1]
-    mean, correction, rstd = statistics
-    x_hat = ((x - mean) - correction) * rstd
+    mean, residue, rstd = statistics
+    x_hat = ((x - mean) - residue) * rstd
     dx_hat = dy.copy() if weight is None else dy * weight
 
     via_mean = row_sum(dx_hat) / cols

@@ -22,7 +22,7 @@ def log_softmax_forward(x: Array) -> Array:
     return np.subtract(shifted, lse, out=shifted)
 
 
-@singledispatch
+@singledispatch  # refnet.testing registers its own, which allows for the plain logarithm.
 def log_sum_exp(shifted: Array) -> Array:
     """log(sum(exp(x - x_max))), accurate even when the result is nearly 0.
 

@@ -70,7 +70,9 @@ def lstm_backward(
         dh = matmul(dstep, weight_hh)
 
     dgates = dgates.reshape(-1, 4 * hidden)
-    dx, dweight_ih, dbias = linear_backward(dgates, x.reshape(-1, features), weight_ih, True)
+    dx, dweight_ih, dbias = linear_backward(
+        dgates, x.reshape(-1, features), weight_ih, has_bias=True
+    )
     dweight_hh = matmul(dgates, h_before.reshape(-1, hidden), transpose_a=True)
     assert dbias is not None
     return dx.reshape(x.shape), dh, dc, dweight_ih, dweight_hh, dbias, dbias.copy()

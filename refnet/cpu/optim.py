@@ -13,7 +13,7 @@ def sgd_step(
     velocity: Array,
     lr: float,
     momentum: float,
-    weight_decay: float = 0.0,
+    weight_decay: float,
 ) -> tuple[Array, Array]:
     """SGD with momentum: step along the velocity, a decaying sum of the gradients so far.
 
@@ -34,8 +34,8 @@ def adam_step(
     betas: tuple[float, float],
     eps: float,
     step: int,
-    weight_decay: float = 0.0,
-    decoupled: bool = False,
+    weight_decay: float,
+    decoupled: bool,
 ) -> tuple[Array, Array, Array]:
     """Adam (Kingma and Ba, 2015). `mean` and `square` are the gradient's first and second moments.
 

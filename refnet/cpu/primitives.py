@@ -33,6 +33,6 @@ def row_count(mask: Array, dtype: np.dtype) -> Array:
 
 def erfc(x: Array) -> Array:
     """1 - erf(x), with all its digits in the tail. NumPy has none, so this is SciPy's."""
-    from scipy import special  # It takes longer to import than all of refnet, so it waits.
+    from scipy import special  # Importing SciPy is slow, so it is put off until it is needed.
 
     return special.erfc(x)

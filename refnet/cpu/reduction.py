@@ -30,7 +30,7 @@ def reduction_backward(dy: Array, x: Array, y: Array, op: str, coeff: float) -> 
     """
     count: Array | int = x.shape[1] if op == "mean" else 1
     if op in ("min", "max"):
-        extreme = y if coeff == 1 else reduction_forward(x, op, 1.0)
+        extreme = y if coeff == 1 else reduction_forward(x, op, coeff=1.0)
         derivative = x == extreme
         count = row_count(derivative, x.dtype)
     elif op == "asum":

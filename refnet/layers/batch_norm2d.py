@@ -20,7 +20,7 @@ class BatchNorm2dCache(NamedTuple):
     weight: Tensor | None
     train: bool  # whether the statistics are the batch's own
     mean: Tensor  # these three are (channels, 1)
-    residue: Tensor  # the correction to the mean
+    residue: Tensor  # the mean's rounding error: the true mean is mean + residue
     rstd: Tensor  # the reciprocal of the standard deviation
 
 

@@ -18,7 +18,7 @@ class LayerNormCache(NamedTuple):
     x: Tensor
     weight: Tensor | None
     mean: Tensor  # these three are (rows, 1)
-    residue: Tensor  # the correction to the mean: what rounding it lost
+    residue: Tensor  # the mean's rounding error: the true mean is mean + residue
     rstd: Tensor  # the reciprocal of the standard deviation
 
 

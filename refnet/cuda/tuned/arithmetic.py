@@ -36,7 +36,7 @@ def multiply(a: DeviceArray, b: DeviceArray) -> DeviceArray:
 @cache
 def _binary(real: Real, per_thread: int, op: Combine) -> Kernel:
     @cuda.jit
-    def kernel(a: Buffer, b: Buffer, c: Buffer) -> None:
+    def binary_op_kernel(a: Buffer, b: Buffer, c: Buffer) -> None:
         my_a = cuda.local.array(per_thread, real)
         my_b = cuda.local.array(per_thread, real)
         load_fragment(my_a, a)
@@ -45,7 +45,7 @@ def _binary(real: Real, per_thread: int, op: Combine) -> Kernel:
             my_a[k] = op(my_a[k], my_b[k])
         store_fragment(c, my_a)
 
-    return kernel
+    return binary_op_kernel
 
 
 def scale(x: DeviceArray, factor: float) -> DeviceArray:
@@ -73,16 +73,16 @@ def add_broadcast(x: DeviceArray, shared: DeviceArray) -> DeviceArray:
 @cache
 def _add_broadcast(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(layout: Layout, x: Buffer, shared: Buffer, n: int, y: Buffer) -> None:
+    def add_broadcast_kernel(layout: Layout, x: Buffer, shared: Buffer, n: int, y: Buffer) -> None:
         row = find_row(layout, vec_size)
         shared_row = row_at(row, row.number // n)
         my_x = cuda.local.array(per_thread, real)
         my_shared = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(my_x, x, row, tile, real(0))
-            load_row(my_shared, shared, shared_row, tile, real(0))
+            load_row(my_x, x, row, tile, padding=real(0))
+            load_row(my_shared, shared, shared_row, tile, padding=real(0))
             for k in range(per_thread):
                 my_x[k] += my_shared[k]
             store_row(y, my_x, row, tile)
 
-    return kernel
+    return add_broadcast_kernel

@@ -31,10 +31,8 @@ def concatenate(*parts: DeviceArray) -> DeviceArray:
     sizes = [part.shape[1] for part in parts]
     whole = empty((outer, sum(sizes), inner), parts[0].dtype)
     for part, size, stop in zip(parts, sizes, accumulate(sizes), strict=True):
-        in_part, in_whole = (
-            StridedView(0, size, 0, 1),
-            StridedView(stop - size, whole.shape[1], 0, 1),
-        )
+        in_part = StridedView(offset=0, outer=size, m=0, n=1)
+        in_whole = StridedView(offset=stop - size, outer=whole.shape[1], m=0, n=1)
         _copy((outer, 1, size, inner), part, in_part, whole, in_whole)
     return whole
 
@@ -47,7 +45,8 @@ def split(x: DeviceArray, sizes: tuple[int, ...]) -> tuple[DeviceArray, ...]:
     outer, n, inner = x.shape
     parts = tuple(empty((outer, size, inner), x.dtype) for size in sizes)
     for part, size, stop in zip(parts, sizes, accumulate(sizes), strict=True):
-        in_part, in_whole = StridedView(0, size, 0, 1), StridedView(stop - size, n, 0, 1)
+        in_part = StridedView(offset=0, outer=size, m=0, n=1)
+        in_whole = StridedView(offset=stop - size, outer=n, m=0, n=1)
         _copy((outer, 1, size, inner), x, in_whole, part, in_part)
     return parts
 
@@ -59,7 +58,9 @@ def swap_axes(x: DeviceArray) -> DeviceArray:
     """
     outer, m, n, inner = x.shape
     y = empty((outer, n, m, inner), x.dtype)
-    _copy(x.shape, x, StridedView(0, m * n, n, 1), y, StridedView(0, m * n, 1, m))
+    in_x = StridedView(offset=0, outer=m * n, m=n, n=1)
+    in_y = StridedView(offset=0, outer=m * n, m=1, n=m)
+    _copy(x.shape, x, in_x, y, in_y)
     return y
 
 
@@ -78,7 +79,7 @@ def _copy(
 @cache
 def _copy_rows(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def copy_rows_kernel(
         layout: Layout,
         m: int,
         n: int,
@@ -93,7 +94,7 @@ def _copy_rows(real: Real, per_thread: int, vec_size: int) -> Kernel:
         to_row = row_at(row, write.offset + o * write.outer + i * write.m + j * write.n)
         values = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, source, from_row, tile, real(0))
+            load_row(values, source, from_row, tile, padding=real(0))
             store_row(target, values, to_row, tile)
 
-    return kernel
+    return copy_rows_kernel

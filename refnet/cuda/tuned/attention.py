@@ -54,7 +54,7 @@ def attention_forward(
     scores = scores.reshape(heads, queries, keys)
 
     def hide(x: DeviceArray, fill: float, add_mask: bool) -> None:
-        """This works in place, so it need not touch what stays as it is."""
+        """Set the entries of hidden keys to `fill`, in place, so that no others are rewritten."""
         plan, band = plan_streaming(_rows(x).shape, x.dtype), band_of(keys, offset, window)
         if mask is not None:
             args = (x, queries, mask_argument(mask, which_mask), add_mask, fill)
@@ -73,7 +73,9 @@ def attention_forward(
 @cache
 def _causal_mask(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(layout: Layout, scores: Buffer, queries: int, band: Band, fill: Real) -> None:
+    def attention_causal_mask_kernel(
+        layout: Layout, scores: Buffer, queries: int, band: Band, fill: Real
+    ) -> None:
         row = find_row(layout, vec_size)
         if row.exists:
             start, stop = visible_keys(band, row.number % queries)
@@ -82,7 +84,7 @@ def _causal_mask(real: Real, per_thread: int, vec_size: int) -> Kernel:
             for key in range(stop + row.rank, row.n, 1 << row.group_bits):
                 scores[row.start + key] = fill
 
-    return kernel
+    return attention_causal_mask_kernel
 
 
 @cache
@@ -90,7 +92,7 @@ def _apply_mask(real: Real, per_thread: int, vec_size: int, is_boolean: bool) ->
     read_mask = mask_reader(real, is_boolean)
 
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def attention_apply_mask_kernel(
         layout: Layout, scores: Buffer, queries: int, mask: Mask, add_mask: bool, fill: Real
     ) -> None:
         row = find_row(layout, vec_size)
@@ -103,7 +105,7 @@ def _apply_mask(real: Real, per_thread: int, vec_size: int, is_boolean: bool) ->
                 elif add_mask and not is_boolean:
                     scores[row.start + key] += term
 
-    return kernel
+    return attention_apply_mask_kernel
 
 
 def attention_backward(

@@ -44,7 +44,7 @@ def avg_pool2d_forward(
 @cache
 def _forward(real: Real) -> Kernel:
     @cuda.jit(launch_bounds=THREADS)
-    def kernel(
+    def avg_pool2d_forward_kernel(
         tiling: Tiling, x: Buffer, rows: Windows, cols: Windows, count_padding: bool, y: Buffer
     ) -> None:
         windows, pixels = find_tiles(tiling, rows, cols, pixels_of)
@@ -63,7 +63,7 @@ def _forward(real: Real) -> Kernel:
             divisor = _divisor(rows, cols, out_row, out_col, count_padding)
             y[offset_of(windows, plane, out_row, out_col)] = total / real(divisor)
 
-    return kernel
+    return avg_pool2d_forward_kernel
 
 
 def avg_pool2d_backward(
@@ -82,7 +82,7 @@ def avg_pool2d_backward(
 @cache
 def _backward(real: Real) -> Kernel:
     @cuda.jit(launch_bounds=THREADS)
-    def kernel(
+    def avg_pool2d_backward_kernel(
         tiling: Tiling, dy: Buffer, rows: Windows, cols: Windows, count_padding: bool, dx: Buffer
     ) -> None:
         pixels, windows = find_tiles(tiling, rows, cols, windows_of)
@@ -101,7 +101,7 @@ def _backward(real: Real) -> Kernel:
                 total += row_total
             dx[offset_of(pixels, plane, in_row, in_col)] = total
 
-    return kernel
+    return avg_pool2d_backward_kernel
 
 
 @device_function

@@ -17,7 +17,7 @@ from refnet.cuda.tuned.device.rows import Row, find_row, in_bounds, read_scalar,
 
 __all__ = ["batch_norm2d_backward", "batch_norm2d_forward"]
 
-Statistics = tuple[Buffer, Buffer, Buffer]  # each channel's mean, correction and rstd
+Statistics = tuple[Buffer, Buffer, Buffer]  # each channel's mean, residue and rstd
 Running = tuple[Buffer, Buffer]  # each channel's running mean and variance
 
 
@@ -34,7 +34,7 @@ def batch_norm2d_forward(
 
     In training the mean and variance are the channel's own, and the running ones move towards
     them. Otherwise the running ones are used. As in layer norm, the mean is kept in two parts, so
-    that a large one loses no digits: a first estimate, and the mean of what that leaves.
+    that a large one loses no digits: a first estimate, and the residue, which is its error.
 
     x, y: (batch, channels, pixels). weight and bias may both be None. All else: (channels, 1).
     """
@@ -52,7 +52,7 @@ def batch_norm2d_forward(
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
-    def kernel(
+    def batch_norm2d_forward_kernel(
         layout: Layout,
         x: Buffer,
         image: Image,
@@ -71,17 +71,17 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         values = cuda.local.array(per_thread, real)
         running_mean = read_scalar(running[0], row, zero)
         running_var = read_scalar(running[1], row, zero)
-        mean, correction, variance = running_mean, zero, running_var
+        mean, residue, variance = running_mean, zero, running_var
         if train:
             n, kept = real(row.n), real(1) - momentum
-            mean, correction, sum_squares = _moments(values, x, image, row)
+            mean, residue, sum_squares = _moments(values, x, image, row)
             variance, unbiased = sum_squares / n, sum_squares / (n - real(1))
-            write_scalar(updated[0], row, kept * running_mean + momentum * (mean + correction))
+            write_scalar(updated[0], row, kept * running_mean + momentum * (mean + residue))
             write_scalar(updated[1], row, kept * running_var + momentum * unbiased)
         rstd = real(1) / math.sqrt(variance + eps)
         if cuda.blockIdx.y == 0:
             write_scalar(statistics[0], row, mean)
-            write_scalar(statistics[1], row, correction)
+            write_scalar(statistics[1], row, residue)
             write_scalar(statistics[2], row, rstd)
 
         scale = rstd * read_scalar(weight, row, zero) if affine else rstd
@@ -90,37 +90,37 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
             if row.tiles > 1 or not train:  # Otherwise the channel is still in the registers.
                 load_channel(values, x, image, row, tile)
             for k in range(per_thread):
-                values[k] = ((values[k] - mean) - correction) * scale + shift
+                values[k] = ((values[k] - mean) - residue) * scale + shift
             store_channel(y, values, image, row, tile)
 
-    return kernel
+    return batch_norm2d_forward_kernel
 
 
 @device_function
 def _moments(values: Registers, x: Buffer, image: Image, row: Row) -> tuple[Real, Real, Real]:
-    """A channel's mean, correction and sum of squares, in one read. `values` keeps its last tile.
+    """A channel's mean, residue and sum of squares, in one read. `values` keeps its last tile.
 
     The first tile's mean is the first estimate. Each thread runs Welford's algorithm (1962) on what
     that leaves, and the threads' results are merged as by Chan, Golub and LeVeque (1979).
     """
     real = values.dtype.type
-    load_channel(values, x, image, row, 0)
+    load_channel(values, x, image, row, tile=0)
     mean = row_sum(values, row) / real(min(row.n, len(values) << row.group_bits))
 
-    my_count, my_correction, my_sum_squares = real(0), real(0), real(0)
+    my_count, my_residue, my_sum_squares = real(0), real(0), real(0)
     for tile in range(row.tiles):
         if tile > 0:
             load_channel(values, x, image, row, tile)
         for k in range(len(values)):
             if in_bounds(values, row, tile, k):
                 centered = values[k] - mean
-                delta = centered - my_correction
+                delta = centered - my_residue
                 my_count += real(1)
-                my_correction += delta / my_count
-                my_sum_squares += delta * (centered - my_correction)
-    correction = group_sum(my_count * my_correction, row) / real(row.n)
-    delta = my_correction - correction
-    return mean, correction, group_sum(my_sum_squares + my_count * delta * delta, row)
+                my_residue += delta / my_count
+                my_sum_squares += delta * (centered - my_residue)
+    residue = group_sum(my_count * my_residue, row) / real(row.n)
+    delta = my_residue - residue
+    return mean, residue, group_sum(my_sum_squares + my_count * delta * delta, row)
 
 
 def batch_norm2d_backward(
@@ -147,7 +147,7 @@ def batch_norm2d_backward(
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
-    def kernel(
+    def batch_norm2d_backward_kernel(
         layout: Layout,
         dy: Buffer,
         x: Buffer,
@@ -164,7 +164,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         my_dy = cuda.local.array(per_thread, real)
         my_x = cuda.local.array(per_thread, real)
         mean = read_scalar(statistics[0], row, zero)
-        correction = read_scalar(statistics[1], row, zero)
+        residue = read_scalar(statistics[1], row, zero)
         rstd = read_scalar(statistics[2], row, zero)
         scale = rstd * read_scalar(weight, row, zero) if affine else rstd
 
@@ -175,7 +175,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
             my_dbias += thread_sum(my_dy)
             for k in range(per_thread):
                 if in_bounds(my_x, row, tile, k):
-                    x_hat = ((my_x[k] - mean) - correction) * rstd
+                    x_hat = ((my_x[k] - mean) - residue) * rstd
                     my_dweight += my_dy[k] * x_hat
             if not train:  # dx need not wait for the sums.
                 for k in range(per_thread):
@@ -193,8 +193,8 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 load_channel(my_dy, dy, image, row, tile)
                 load_channel(my_x, x, image, row, tile)
             for k in range(per_thread):
-                x_hat = ((my_x[k] - mean) - correction) * rstd
+                x_hat = ((my_x[k] - mean) - residue) * rstd
                 my_dy[k] = scale * (my_dy[k] - via_mean - x_hat * via_variance)
             store_channel(dx, my_dy, image, row, tile)
 
-    return kernel
+    return batch_norm2d_backward_kernel

@@ -27,12 +27,12 @@ def cast_all(dtype: DTypeLike, *arrays: DeviceArray) -> tuple[DeviceArray, ...]:
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     result = empty(shape, dtype)
-    launch_each(_clear, result.size, result)
+    launch_each(zeros_kernel, result.size, result)
     return result
 
 
 @cuda.jit
-def _clear(result: Buffer) -> None:
+def zeros_kernel(result: Buffer) -> None:
     if thread_index() < len(result):
         result[thread_index()] = 0
 
@@ -47,13 +47,16 @@ def gather(
     """A C-ordered copy of a strided view of `source`. `first` and `strides` count elements."""
     result = empty(shape, dtype)
     via: Real = _intermediate_type(source.dtype, result.dtype).type
-    launch_each(_gather_kernel(via), result.size, source, first, shape, strides, result)
+    launch_each(_gather(via), result.size, source, first, shape, strides, result)
     return result
 
 
 @cache
 def _intermediate_type(source: np.dtype, target: np.dtype) -> np.dtype:
-    """Numba cannot convert every type to a 16-bit float. The one in between must round nothing."""
+    """The type to convert through, since Numba cannot convert every type to a 16-bit float.
+
+    It must hold the source's values exactly, or they would be rounded twice.
+    """
     if not is_float_type(target) or target.itemsize > 2:
         return target
     if source == np.float64:
@@ -64,9 +67,9 @@ def _intermediate_type(source: np.dtype, target: np.dtype) -> np.dtype:
 
 
 @cache
-def _gather_kernel(via: Real) -> Kernel:
+def _gather(via: Real) -> Kernel:
     @cuda.jit
-    def kernel(
+    def gather_kernel(
         source: Buffer, first: int, shape: tuple[int, ...], strides: tuple[int, ...], result: Buffer
     ) -> None:
         index = thread_index()
@@ -77,7 +80,7 @@ def _gather_kernel(via: Real) -> Kernel:
                 rest //= shape[axis]
             result[index] = via(source[offset + rest * strides[0]])
 
-    return kernel
+    return gather_kernel
 
 
 def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> DeviceArray | None:
@@ -88,14 +91,14 @@ def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> De
     labels, faulty = empty(target.shape, np.int64), upload(np.zeros(1, np.int32))
     via: Real = compute_type(target.dtype).type if is_float_type(target.dtype) else np.int64
     ignoring = (ignore_label is not None, ignore_label or 0)
-    launch_each(_labels_kernel(via), target.size, target, classes, *ignoring, labels, faulty)
+    launch_each(_to_labels(via), target.size, target, classes, *ignoring, labels, faulty)
     return None if float(faulty) else labels
 
 
 @cache
-def _labels_kernel(via: Real) -> Kernel:
+def _to_labels(via: Real) -> Kernel:
     @cuda.jit
-    def kernel(
+    def to_labels_kernel(
         target: Buffer, classes: int, ignoring: bool, ignored: int, labels: Buffer, faulty: Buffer
     ) -> None:
         index = thread_index()
@@ -110,4 +113,4 @@ def _labels_kernel(via: Real) -> Kernel:
             else:
                 faulty[0] = 1
 
-    return kernel
+    return to_labels_kernel

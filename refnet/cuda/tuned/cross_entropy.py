@@ -34,6 +34,8 @@ from refnet.cuda.tuned.reduction import sum_rows
 
 __all__ = ["cross_entropy_backward", "cross_entropy_forward"]
 
+ONE_BLOCK, ONE_THREAD = (1, 1), 1
+
 
 def cross_entropy_forward(
     logits: DeviceArray,
@@ -67,7 +69,7 @@ def cross_entropy_forward(
     loss_sum = sum_rows(losses.reshape(1, outer * inner, 1))
     label_count = sum_rows(counts.reshape(1, outer * inner, 1)) if divisor is None else loss_sum
     args = (loss_sum, label_count, loss_weight, -1 if divisor is None else divisor, loss, scale)
-    launch(_normalize(real), (1, 1), 1, *args, real=real)
+    launch(_normalize(real), ONE_BLOCK, ONE_THREAD, *args, real=real)
     return loss, (losses, x_max, lse, sum_q, scale)
 
 
@@ -87,7 +89,7 @@ def _forward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel:
     load_q = _weighted_target(real, per_thread, dense)
 
     @cuda.jit(launch_bounds=(STREAMING_THREADS, 2))
-    def kernel(
+    def cross_entropy_forward_kernel(
         layout: Layout,
         logits: Buffer,
         target: Buffer,
@@ -111,7 +113,7 @@ def _forward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel:
         running = start_running_sum(my_logits)
         my_sum_q, my_dot = real(0), real(0)
         for tile in range(row.tiles):
-            load_row(my_logits, logits, row, tile, real(-math.inf))
+            load_row(my_logits, logits, row, tile, padding=real(-math.inf))
             load_q(q, target, class_weight, weighted, smoothing, row, tile)
             old_max, running = running.x_max, update_running_sum(running, my_logits)
             increase = _multiply_no_nan(my_sum_q, running.x_max - old_max)
@@ -128,12 +130,12 @@ def _forward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel:
         write_scalar(all_x_max, row, x_max)
         write_scalar(all_lse, row, lse)
         write_scalar(all_sum_q, row, sum_q)
-        if not dense:  # Only labels are ever counted.
-            label = read_scalar(target, row, int64(0))
+        if not dense:  # A dense target always comes with a divisor, so it needs no count.
+            label = read_scalar(target, row, zero=int64(0))
             count = real(0) if label < 0 else class_weight[label] if weighted else real(1)
             write_scalar(counts, row, count)
 
-    return kernel
+    return cross_entropy_forward_kernel
 
 
 @cache
@@ -153,11 +155,11 @@ def _weighted_target(real: Real, per_thread: int, dense: bool) -> DeviceFunction
         confidence, uniform = real(1) - smoothing, smoothing / real(row.n)
         if dense:
             t = cuda.local.array(per_thread, real)
-            load_row(t, target, row, tile, real(0))
+            load_row(t, target, row, tile, padding=real(0))
             for k in range(per_thread):
                 q[k] *= confidence * t[k] + uniform
         else:
-            label = read_scalar(target, row, int64(0))
+            label = read_scalar(target, row, zero=int64(0))
             label_k = index_of_column(q, row, tile, label)
             if label < 0:
                 confidence, uniform = real(0), real(0)
@@ -178,7 +180,7 @@ def _normalize(real: Real) -> Kernel:
     """A one-thread kernel. Dividing on the device spares the host from waiting for the count."""
 
     @cuda.jit
-    def kernel(
+    def cross_entropy_normalize_kernel(
         loss_sum: Buffer,
         label_count: Buffer,
         loss_weight: Real,
@@ -190,7 +192,7 @@ def _normalize(real: Real) -> Kernel:
         scale[0] = loss_weight / (real(1) if count == real(0) else count)
         loss[0] = loss_sum[0] * scale[0]
 
-    return kernel
+    return cross_entropy_normalize_kernel
 
 
 def cross_entropy_backward(
@@ -228,7 +230,7 @@ def _backward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel
     load_q = _weighted_target(real, per_thread, dense)
 
     @cuda.jit(launch_bounds=(STREAMING_THREADS, 2))
-    def kernel(
+    def cross_entropy_backward_kernel(
         layout: Layout,
         dloss: Buffer,
         logits: Buffer,
@@ -245,17 +247,17 @@ def _backward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
         q = cuda.local.array(per_thread, real)
-        x_max = read_scalar(all_x_max, row, real(0))
-        lse = read_scalar(all_lse, row, real(0))
-        sum_q = read_scalar(all_sum_q, row, real(0))
+        x_max = read_scalar(all_x_max, row, zero=real(0))
+        lse = read_scalar(all_lse, row, zero=real(0))
+        sum_q = read_scalar(all_sum_q, row, zero=real(0))
         factor = real(dloss[0]) * scale[0]
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, logits, row, tile, real(0))
+            load_row(values, logits, row, tile, padding=real(0))
             load_q(q, target, class_weight, weighted, smoothing, row, tile)
             for k in range(per_thread):
                 p = math.exp((values[k] - x_max) - lse)
                 values[k] = factor * (_multiply_no_nan(sum_q, p) - q[k])
             store_row(dlogits, values, row, tile)
 
-    return kernel
+    return cross_entropy_backward_kernel

@@ -41,7 +41,9 @@ def dropout_forward(x: DeviceArray, p: float, seed: int) -> DeviceArray:
 @cache
 def _forward(real: Real, per_thread: int) -> Kernel:
     @cuda.jit
-    def kernel(x: Buffer, threshold: uint32, scale: Real, key: Words, y: Buffer) -> None:
+    def dropout_forward_kernel(
+        x: Buffer, threshold: uint32, scale: Real, key: Words, y: Buffer
+    ) -> None:
         my_x = cuda.local.array(per_thread, real)
         words = cuda.local.array(4, uint32)
         load_fragment(my_x, x)
@@ -54,7 +56,7 @@ def _forward(real: Real, per_thread: int) -> Kernel:
                 my_x[first + k] = my_x[first + k] * scale if kept else real(0)
         store_fragment(y, my_x)
 
-    return kernel
+    return dropout_forward_kernel
 
 
 def dropout_backward(dy: DeviceArray, p: float, seed: int) -> DeviceArray:

@@ -34,19 +34,21 @@ def embedding_forward(weight: DeviceArray, indices: DeviceArray) -> DeviceArray:
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(layout: Layout, weight: Buffer, indices: Buffer, y: Buffer) -> None:
+    def embedding_forward_kernel(
+        layout: Layout, weight: Buffer, indices: Buffer, y: Buffer
+    ) -> None:
         row = find_row(layout, vec_size)
-        entry = row_at(row, read_scalar(indices, row, int64(0)))
+        entry = row_at(row, read_scalar(indices, row, zero=int64(0)))
         values = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, weight, entry, tile, real(0))
+            load_row(values, weight, entry, tile, padding=real(0))
             store_row(y, values, row, tile)
 
-    return kernel
+    return embedding_forward_kernel
 
 
 def embedding_backward(
-    dy: DeviceArray, weight: DeviceArray, indices: DeviceArray, padding_idx: int = -1
+    dy: DeviceArray, weight: DeviceArray, indices: DeviceArray, padding_idx: int
 ) -> DeviceArray:
     """dweight[entry] = the sum of dy over the positions that looked that entry up.
 
@@ -58,7 +60,7 @@ def embedding_backward(
     count, cols = dy.shape
     entries, positions = sort(indices)
     starts = empty((weight.shape[0] + 1,), int64)  # Each segment stops where the next starts.
-    launch_each(_find_starts, starts.size, entries, count, starts)
+    launch_each(embedding_find_starts_kernel, starts.size, entries, count, starts)
 
     # One thread group sums each entry's segment. To balance the load when one entry is very
     # frequent, a first launch sums every chunk of the sorted rows that lies within one segment.
@@ -76,16 +78,16 @@ def embedding_backward(
 
 
 @cuda.jit
-def _find_starts(entries: Buffer, count: int, starts: Buffer) -> None:
+def embedding_find_starts_kernel(entries: Buffer, count: int, starts: Buffer) -> None:
     entry = thread_index()
     if entry < len(starts):
-        starts[entry] = lower_bound(entry, entries, 0, count)
+        starts[entry] = lower_bound(entry, entries, start=0, stop=count)
 
 
 @cache
 def _sum_chunks(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def embedding_sum_chunks_kernel(
         layout: Layout,
         dy: Buffer,
         positions: Buffer,
@@ -106,13 +108,13 @@ def _sum_chunks(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 _add_row(acc, dy, row_at(row, positions[at]), tile)
             store_row(chunk_sums, acc, row, tile)
 
-    return kernel
+    return embedding_sum_chunks_kernel
 
 
 @cache
 def _sum_segments(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def embedding_sum_segments_kernel(
         layout: Layout,
         dy: Buffer,
         positions: Buffer,
@@ -123,8 +125,8 @@ def _sum_segments(real: Real, per_thread: int, vec_size: int) -> Kernel:
         dweight: Buffer,
     ) -> None:
         row = find_row(layout, vec_size)
-        start = read_scalar(starts, row, int64(0))
-        stop = read_scalar(starts, row_at(row, row.number + 1), int64(0))
+        start = read_scalar(starts, row, zero=int64(0))
+        stop = read_scalar(starts, row_at(row, row.number + 1), zero=int64(0))
         if row.number == padding_idx:
             stop = start
 
@@ -142,12 +144,12 @@ def _sum_segments(real: Real, per_thread: int, vec_size: int) -> Kernel:
                     at += 1
             store_row(dweight, acc, row, tile)
 
-    return kernel
+    return embedding_sum_segments_kernel
 
 
 @device_function
 def _add_row(acc: Registers, x: Buffer, row: Row, tile: int) -> None:
     values = cuda.local.array(MIN_PER_THREAD, acc.dtype)
-    load_row(values, x, row, tile, 0)
+    load_row(values, x, row, tile, padding=0)
     for k in range(MIN_PER_THREAD):
         acc[k] += values[k]

@@ -11,7 +11,7 @@ from functools import cache
 from numpy import float16, float32
 
 from refnet.compiler.notices import slow_to_compile
-from refnet.cuda.language import DeviceFunction, Real, cuda
+from refnet.cuda.language import DeviceFunction, Real, cuda, unrolled
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
@@ -26,6 +26,7 @@ from refnet.cuda.tuned.device.score_tiles import (
     WARP_ROWS,
     Problem,
     add_rows,
+    copy_rows,
     exp,
     find_tile,
     finish_copies,
@@ -43,13 +44,11 @@ from refnet.cuda.tuned.device.score_tiles import (
 from refnet.cuda.tuned.device.tensor_cores import (
     clear,
     column_of,
-    copy_tile,
     fragment_shape,
     multiply,
     round_fragment,
     row_of,
     store_fragment,
-    unrolled,
 )
 
 __all__ = ["flash_attention_backward", "flash_attention_forward"]
@@ -76,7 +75,7 @@ def flash_attention_forward(
     """
     heads, queries, _ = q.shape
     y, lse = empty((heads, queries, v.shape[2]), q.dtype), empty((heads, queries), float32)
-    residue = empty((heads, queries), float16)  # It is small, and needs few digits.
+    residue = empty((heads, queries), float16)  # A rounding error needs few digits.
     problem = problem_of(q, v, factor, offset, window)
     launch_tiles(_forward, q, problem, mask, which_mask, q, k, v, y, lse, residue)
     return y, (lse, residue)
@@ -89,7 +88,7 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
 
     @slow_to_compile("flash attention")
     @cuda.jit(launch_bounds=THREADS)
-    def kernel(
+    def flash_attention_forward_kernel(
         problem: Problem,
         mask: Mask,
         q: Buffer,
@@ -107,7 +106,7 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
         my_scores = cuda.local.array(scores_shape, float32)
         my_weights = cuda.local.array(scores_shape, q.dtype)
         row_max, sum_exp = cuda.local.array(2, float32), cuda.local.array(2, float32)
-        sum_rounded = cuda.local.array(2, float32)  # of the weights that v is multiplied by
+        sum_rounded = cuda.local.array(2, float32)  # the sum of the weights in 16 bits
 
         # Line 3: this block's queries. The keys that none of them sees are skipped.
         head, first_query, warp_top = find_tile(queries, last_first=True)
@@ -118,8 +117,8 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
         v_head = matrix_of(v, head // group, keys, values)
 
         # Lines 4 and 5: load the queries, and start the sums.
-        copy_tile(q_tile, matrix_of(q, head, queries, features), first_query, 0, THREADS)
-        copy_tile(k_tile, k_head, start, 0, THREADS)
+        copy_rows(q_tile, matrix_of(q, head, queries, features), top=first_query)
+        copy_rows(k_tile, k_head, top=start)
         finish_copies()
         clear(my_y)
         for r in unrolled(2):
@@ -127,12 +126,14 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
 
         for first_key in range(start, stop, TILE):
             # Lines 7 and 8: scores = q @ kᵀ. Each tile is copied while the other one is in use.
-            copy_tile(v_tile, v_head, first_key, 0, THREADS)
+            copy_rows(v_tile, v_head, top=first_key)
             times_transposed(my_scores, q_tile, warp_top, k_tile)
             finish_copies()
             if first_key + TILE < stop:
-                copy_tile(k_tile, k_head, first_key + TILE, 0, THREADS)
-            scale_and_mask(my_scores, problem, read_mask, mask, head, top, first_key, False)
+                copy_rows(k_tile, k_head, top=first_key + TILE)
+            scale_and_mask(
+                my_scores, problem, read_mask, mask, head, top, first_key, transposed=False
+            )
 
             # Line 9, online softmax: when the maximum rises, the sums are rescaled to match.
             for r in unrolled(2):
@@ -147,7 +148,7 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
 
             # Line 10: y += weights @ v.
             round_fragment(my_weights, my_scores)
-            multiply(my_y, my_weights, v_tile, 0, 0, False)
+            multiply(my_y, my_weights, v_tile, top=0, left=0, transposed=False)
             add_rows(sum_rounded, my_weights)
             finish_copies()
 
@@ -157,9 +158,9 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
             total, divisor = sum_across_lanes(sum_exp[r]), sum_across_lanes(sum_rounded[r])
             scale_row(my_y, r, float32(0) if divisor == 0 else float32(1) / divisor)
             write_statistics(lse, residue, queries, head, top + row_of(r), row_max[r], total)
-        store_fragment(my_y, matrix_of(y, head, queries, values), top, 0)
+        store_fragment(my_y, matrix_of(y, head, queries, values), top=top, left=0)
 
-    return kernel
+    return flash_attention_forward_kernel
 
 
 def flash_attention_backward(
@@ -197,18 +198,18 @@ def flash_attention_backward(
 @cache
 def _dot(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(layout: Layout, dy: Buffer, y: Buffer, dot: Buffer) -> None:
+    def flash_attention_dot_kernel(layout: Layout, dy: Buffer, y: Buffer, dot: Buffer) -> None:
         row = find_row(layout, vec_size)  # A head is so narrow that a row is a single tile.
         my_dy = cuda.local.array(per_thread, real)
         my_y = cuda.local.array(per_thread, real)
-        load_row(my_dy, dy, row, 0, real(0))
-        load_row(my_y, y, row, 0, real(0))
+        load_row(my_dy, dy, row, tile=0, padding=real(0))
+        load_row(my_y, y, row, tile=0, padding=real(0))
         my_dot = real(0)
         for k in range(per_thread):
             my_dot += my_dy[k] * my_y[k]
         write_scalar(dot, row, group_sum(my_dot, row))
 
-    return kernel
+    return flash_attention_dot_kernel
 
 
 @cache
@@ -218,8 +219,8 @@ def _backward_dq(width: int, read_mask: DeviceFunction) -> Kernel:
     rows_shape, scores_shape = fragment_shape(WARP_ROWS, width), fragment_shape(WARP_ROWS, step)
 
     @slow_to_compile("flash attention")
-    @cuda.jit(launch_bounds=(THREADS, 2))  # Aiming for more blocks, the compiler would spill.
-    def kernel(
+    @cuda.jit(launch_bounds=(THREADS, 2))  # With more than 2 blocks, registers would spill.
+    def flash_attention_backward_dq_kernel(
         problem: Problem,
         mask: Mask,
         dy: Buffer,
@@ -248,20 +249,22 @@ def _backward_dq(width: int, read_mask: DeviceFunction) -> Kernel:
         k_head = matrix_of(k, head // group, keys, features)
         v_head = matrix_of(v, head // group, keys, values)
 
-        copy_tile(q_tile, matrix_of(q, head, queries, features), first_query, 0, THREADS)
-        copy_tile(dy_tile, matrix_of(dy, head, queries, values), first_query, 0, THREADS)
+        copy_rows(q_tile, matrix_of(q, head, queries, features), top=first_query)
+        copy_rows(dy_tile, matrix_of(dy, head, queries, values), top=first_query)
         clear(my_dq)
         # Double buffering: each turn starts to copy one tile, and works on the one before it.
         stage = 0
         for next_key in range(start, stop + step, step):
             finish_copies()
             if next_key < stop:
-                copy_tile(k_tiles[1 - stage], k_head, next_key, 0, THREADS)
-                copy_tile(v_tiles[1 - stage], v_head, next_key, 0, THREADS)
+                copy_rows(k_tiles[1 - stage], k_head, top=next_key)
+                copy_rows(v_tiles[1 - stage], v_head, top=next_key)
             if next_key > start:
                 first_key = next_key - step
                 times_transposed(my_scores, q_tile, warp_top, k_tiles[stage])
-                scale_and_mask(my_scores, problem, read_mask, mask, head, top, first_key, False)
+                scale_and_mask(
+                    my_scores, problem, read_mask, mask, head, top, first_key, transposed=False
+                )
                 times_transposed(my_dweights, dy_tile, warp_top, v_tiles[stage])
                 for r in unrolled(2):
                     query = top + row_of(r)
@@ -272,14 +275,14 @@ def _backward_dq(width: int, read_mask: DeviceFunction) -> Kernel:
                         weight = exp(my_scores[r, c] - my_lse - my_residue)
                         my_dweights[r, c] = weight * (my_dweights[r, c] - my_dot)
                 round_fragment(my_dscores, my_dweights)
-                multiply(my_dq, my_dscores, k_tiles[stage], 0, 0, False)
+                multiply(my_dq, my_dscores, k_tiles[stage], top=0, left=0, transposed=False)
             stage = 1 - stage
 
         for r in unrolled(2):
             scale_row(my_dq, r, factor)
-        store_fragment(my_dq, matrix_of(dq, head, queries, features), top, 0)
+        store_fragment(my_dq, matrix_of(dq, head, queries, features), top=top, left=0)
 
-    return kernel
+    return flash_attention_backward_dq_kernel
 
 
 @cache
@@ -293,7 +296,7 @@ def _backward_dk_dv(width: int, read_mask: DeviceFunction) -> Kernel:
 
     @slow_to_compile("flash attention")
     @cuda.jit(launch_bounds=(THREADS, 2))
-    def kernel(
+    def flash_attention_backward_dk_dv_kernel(
         problem: Problem,
         mask: Mask,
         dy: Buffer,
@@ -321,8 +324,8 @@ def _backward_dk_dv(width: int, read_mask: DeviceFunction) -> Kernel:
         top = first_key + warp_top
         start, stop = attending_queries(band, queries, first_key, first_key + TILE - 1)
 
-        copy_tile(k_tile, matrix_of(k, key_head, keys, features), first_key, 0, THREADS)
-        copy_tile(v_tile, matrix_of(v, key_head, keys, values), first_key, 0, THREADS)
+        copy_rows(k_tile, matrix_of(k, key_head, keys, features), top=first_key)
+        copy_rows(v_tile, matrix_of(v, key_head, keys, values), top=first_key)
         clear(my_dk)
         clear(my_dv)
         stage = 0
@@ -332,12 +335,14 @@ def _backward_dk_dv(width: int, read_mask: DeviceFunction) -> Kernel:
             for next_query in range(start, stop + step, step):
                 finish_copies()
                 if next_query < stop:
-                    copy_tile(q_tiles[1 - stage], q_head, next_query, 0, THREADS)
-                    copy_tile(dy_tiles[1 - stage], dy_head, next_query, 0, THREADS)
+                    copy_rows(q_tiles[1 - stage], q_head, top=next_query)
+                    copy_rows(dy_tiles[1 - stage], dy_head, top=next_query)
                 if next_query > start:
                     left = next_query - step
                     times_transposed(my_scores, k_tile, warp_top, q_tiles[stage])
-                    scale_and_mask(my_scores, problem, read_mask, mask, head, top, left, True)
+                    scale_and_mask(
+                        my_scores, problem, read_mask, mask, head, top, left, transposed=True
+                    )
                     times_transposed(my_dweights, v_tile, warp_top, dy_tiles[stage])
                     for c in unrolled(my_scores.shape[1]):
                         query = left + column_of(c)
@@ -347,15 +352,15 @@ def _backward_dk_dv(width: int, read_mask: DeviceFunction) -> Kernel:
                         for r in unrolled(2):
                             my_scores[r, c] = exp(my_scores[r, c] - my_lse - my_residue)
                             my_dweights[r, c] = my_scores[r, c] * (my_dweights[r, c] - my_dot)
-                    round_fragment(my_rounded, my_scores)  # which are the weights by now
-                    multiply(my_dv, my_rounded, dy_tiles[stage], 0, 0, False)
-                    round_fragment(my_rounded, my_dweights)  # and these are dscores
-                    multiply(my_dk, my_rounded, q_tiles[stage], 0, 0, False)
+                    round_fragment(my_rounded, my_scores)  # my_scores now holds the weights.
+                    multiply(my_dv, my_rounded, dy_tiles[stage], top=0, left=0, transposed=False)
+                    round_fragment(my_rounded, my_dweights)  # my_dweights now holds dscores.
+                    multiply(my_dk, my_rounded, q_tiles[stage], top=0, left=0, transposed=False)
                 stage = 1 - stage
 
         for r in unrolled(2):
             scale_row(my_dk, r, factor)
-        store_fragment(my_dk, matrix_of(dk, key_head, keys, features), top, 0)
-        store_fragment(my_dv, matrix_of(dv, key_head, keys, values), top, 0)
+        store_fragment(my_dk, matrix_of(dk, key_head, keys, features), top=top, left=0)
+        store_fragment(my_dv, matrix_of(dv, key_head, keys, values), top=top, left=0)
 
-    return kernel
+    return flash_attention_backward_dk_dv_kernel

@@ -95,7 +95,7 @@ def _kernel(real: Real, tiling: Tiling) -> Kernel:
 
     @slow_to_compile("the convolution")
     @cuda.jit(launch_bounds=(threads, 1))
-    def kernel(
+    def implicit_gemm_kernel(
         a: Buffer,
         b: Buffer,
         bias: Buffer,
@@ -107,7 +107,7 @@ def _kernel(real: Real, tiling: Tiling) -> Kernel:
     ) -> None:
         a_matrix, b_matrix, c_matrix = product
         m, n, k = c_matrix.down.length, c_matrix.across.length, a_matrix.across.length
-        group, top, left = find_block_tile(m, n, block_tile, True)
+        group, top, left = find_block_tile(m, n, block_tile, batched=True)
         k_start = cuda.blockIdx.y * k_per_split
         k_stop = min(k_start + k_per_split, k)
 
@@ -154,4 +154,4 @@ def _kernel(real: Real, tiling: Tiling) -> Kernel:
                 if inside:
                     c[uint64(c_start + offset)] = acc[i, j] + my_bias
 
-    return kernel
+    return implicit_gemm_kernel

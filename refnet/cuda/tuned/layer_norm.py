@@ -34,7 +34,7 @@ from refnet.cuda.tuned.reduction import sum_rows
 
 __all__ = ["layer_norm_backward", "layer_norm_forward"]
 
-Statistics = tuple[Buffer, Buffer, Buffer]  # each row's mean, correction and rstd
+Statistics = tuple[Buffer, Buffer, Buffer]  # each row's mean, residue and rstd
 
 BACKWARD_THREADS = 512  # This leaves each thread 128 registers for its five fragments.
 MIN_CHUNK_SIZE = 8  # the fewest rows that are summed in registers for one partial dweight
@@ -47,7 +47,7 @@ def layer_norm_forward(
 
     Rounding the mean of a row like [30000, 30001, 30003] loses digits that the result needs. As in
     the corrected two-pass algorithm (Chan, Golub and LeVeque, 1983), the mean of the centred row
-    measures that error, and is subtracted as a correction.
+    measures that error. It is called the residue, and is subtracted too.
 
     x, y: (rows, cols). weight, bias: (cols,), or both None. The statistics: (rows, 1).
     """
@@ -64,7 +64,7 @@ def layer_norm_forward(
 @cache
 def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
-    def kernel(
+    def layer_norm_forward_kernel(
         layout: Layout,
         x: Buffer,
         weight: Buffer,
@@ -76,22 +76,22 @@ def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
     ) -> None:
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
-        load_row(values, x, row, 0, real(0))
+        load_row(values, x, row, tile=0, padding=real(0))
 
         cols = real(row.n)
-        mean, correction, sum_squares = _center(values, cols, row, 0)
+        mean, residue, sum_squares = _center(values, cols, row, tile=0)
         rstd = real(1) / math.sqrt(sum_squares / cols + eps)
         # Writing the statistics first frees their registers for the last step.
-        _write_statistics(statistics, row, mean, correction, rstd)
-        _scale_and_store(y, values, rstd, weight, bias, affine, row, 0)
+        _write_statistics(statistics, row, mean, residue, rstd)
+        _scale_and_store(y, values, rstd, weight, bias, affine, row, tile=0)
 
-    return kernel
+    return layer_norm_forward_kernel
 
 
 @cache
 def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
-    def kernel(
+    def layer_norm_forward_streamed_kernel(
         layout: Layout,
         x: Buffer,
         weight: Buffer,
@@ -107,44 +107,44 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         # Each tile is centred by itself, and merged with those before it by the parallel form of
         # Welford's algorithm (Chan, Golub and LeVeque, 1979). `mean` stays the first tile's mean,
-        # and all later updates go into the correction.
-        mean, correction, sum_squares = real(0), real(0), real(0)
+        # and all later updates go into the residue.
+        mean, residue, sum_squares = real(0), real(0), real(0)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, real(0))
+            load_row(values, x, row, tile, padding=real(0))
             count = real(tile * tile_cols)
             tile_count = real(min(tile_cols, row.n - tile * tile_cols))
-            tile_mean, tile_correction, tile_sum_squares = _center(values, tile_count, row, tile)
+            tile_mean, tile_residue, tile_sum_squares = _center(values, tile_count, row, tile)
             if tile == 0:
                 mean = tile_mean
-            delta = (tile_mean - mean) + (tile_correction - correction)
+            delta = (tile_mean - mean) + (tile_residue - residue)
             step = delta * (tile_count / (count + tile_count))
-            correction += step
+            residue += step
             sum_squares += tile_sum_squares + count * step * delta
         rstd = real(1) / math.sqrt(sum_squares / real(row.n) + eps)
 
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, real(0))
+            load_row(values, x, row, tile, padding=real(0))
             for k in range(per_thread):
-                values[k] = (values[k] - mean) - correction
+                values[k] = (values[k] - mean) - residue
             _scale_and_store(y, values, rstd, weight, bias, affine, row, tile)
-        _write_statistics(statistics, row, mean, correction, rstd)
+        _write_statistics(statistics, row, mean, residue, rstd)
 
-    return kernel
+    return layer_norm_forward_streamed_kernel
 
 
 @device_function
 def _center(values: Registers, cols: Real, row: Row, tile: int) -> tuple[Real, Real, Real]:
-    """Centre a tile in place, and return its mean, correction and sum of squares."""
+    """Centre a tile in place, and return its mean, residue and sum of squares."""
     zero = type(cols)(0)
     mean = row_sum(values, row) / cols
     for k in range(len(values)):  # The padding must stay 0.
         values[k] -= mean if in_bounds(values, row, tile, k) else zero
-    correction = row_sum(values, row) / cols
+    residue = row_sum(values, row) / cols
     my_sum_squares = zero
     for k in range(len(values)):
-        values[k] -= correction if in_bounds(values, row, tile, k) else zero
+        values[k] -= residue if in_bounds(values, row, tile, k) else zero
         my_sum_squares += values[k] * values[k]
-    return mean, correction, group_sum(my_sum_squares, row)
+    return mean, residue, group_sum(my_sum_squares, row)
 
 
 @device_function
@@ -167,17 +167,17 @@ def _scale_and_store(
         for k in range(MIN_PER_THREAD):
             my_y[k] = centered[part * MIN_PER_THREAD + k] * rstd
         if affine:
-            load_row(my_weight, weight, broadcast_row(row), tile * parts + part, 0)
-            load_row(my_bias, bias, broadcast_row(row), tile * parts + part, 0)
+            load_row(my_weight, weight, broadcast_row(row), tile * parts + part, padding=0)
+            load_row(my_bias, bias, broadcast_row(row), tile * parts + part, padding=0)
             for k in range(MIN_PER_THREAD):
                 my_y[k] = my_y[k] * my_weight[k] + my_bias[k]
         store_row(y, my_y, row, tile * parts + part)
 
 
 @device_function
-def _write_statistics(out: Statistics, row: Row, mean: Real, correction: Real, rstd: Real) -> None:
+def _write_statistics(out: Statistics, row: Row, mean: Real, residue: Real, rstd: Real) -> None:
     write_scalar(out[0], row, mean)
-    write_scalar(out[1], row, correction)
+    write_scalar(out[1], row, residue)
     write_scalar(out[2], row, rstd)
 
 
@@ -230,7 +230,7 @@ def rows_per_chunk(plan: RowPlan) -> int:
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=BACKWARD_THREADS)
-    def kernel(
+    def layer_norm_backward_kernel(
         layout: Layout,
         dy: Buffer,
         x: Buffer,
@@ -255,7 +255,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         for step in range(chunk_size):
             row = other_row(chunk, chunk.number * chunk_size + step, rows)
-            load_row(dx_hat, dy, row, tile, real(0))
+            load_row(dx_hat, dy, row, tile, padding=real(0))
             rstd = _load_x_hat(x_hat, x, statistics, row, tile)
             for k in range(per_thread):
                 my_dweight[k] += dx_hat[k] * x_hat[k]
@@ -266,8 +266,8 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 via_mean = row_sum(dx_hat, row) / real(row.n)
                 via_variance = group_sum(thread_dot(dx_hat, x_hat), row) / real(row.n)
             else:
-                via_mean = read_scalar(means[0], row, real(0))
-                via_variance = read_scalar(means[1], row, real(0))
+                via_mean = read_scalar(means[0], row, zero=real(0))
+                via_variance = read_scalar(means[1], row, zero=real(0))
             for k in range(per_thread):
                 dx_hat[k] = rstd * (dx_hat[k] - via_mean - x_hat[k] * via_variance)
             store_row(dx, dx_hat, row, tile)
@@ -276,13 +276,13 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
             store_row(partials[0], my_dweight, chunk, tile)
             store_row(partials[1], my_dbias, chunk, tile)
 
-    return kernel
+    return layer_norm_backward_kernel
 
 
 @cache
 def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=BACKWARD_THREADS)
-    def kernel(
+    def layer_norm_backward_means_kernel(
         layout: Layout,
         dy: Buffer,
         x: Buffer,
@@ -298,7 +298,7 @@ def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         my_sum, my_dot = real(0), real(0)
         for tile in range(row.tiles):
-            load_row(dx_hat, dy, row, tile, real(0))
+            load_row(dx_hat, dy, row, tile, padding=real(0))
             load_weights(my_weight, weight, affine, row, tile)
             _load_x_hat(x_hat, x, statistics, row, tile)
             for k in range(per_thread):
@@ -308,18 +308,18 @@ def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
         write_scalar(means[0], row, group_sum(my_sum, row) / real(row.n))
         write_scalar(means[1], row, group_sum(my_dot, row) / real(row.n))
 
-    return kernel
+    return layer_norm_backward_means_kernel
 
 
 @device_function
 def _load_x_hat(x_hat: Registers, x: Buffer, statistics: Statistics, row: Row, tile: int) -> Real:
     """Recompute a tile of x_hat, with 0 for padding, and return the row's rstd."""
     zero = x_hat.dtype.type(0)
-    load_row(x_hat, x, row, tile, zero)
+    load_row(x_hat, x, row, tile, padding=zero)
     mean = read_scalar(statistics[0], row, zero)
-    correction = read_scalar(statistics[1], row, zero)
+    residue = read_scalar(statistics[1], row, zero)
     rstd = read_scalar(statistics[2], row, zero)
     for k in range(len(x_hat)):
         if in_bounds(x_hat, row, tile, k):
-            x_hat[k] = ((x_hat[k] - mean) - correction) * rstd
+            x_hat[k] = ((x_hat[k] - mean) - residue) * rstd
     return rstd

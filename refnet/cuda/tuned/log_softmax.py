@@ -30,25 +30,25 @@ def log_softmax_forward(x: DeviceArray) -> DeviceArray:
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=MAX_THREADS)
-    def kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
+    def log_softmax_forward_kernel(layout: Layout, x: Buffer, y: Buffer) -> None:
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
 
         running = start_running_sum(values)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, real(-math.inf))
+            load_row(values, x, row, tile, padding=real(-math.inf))
             running = update_running_sum(running, values)
         x_max = group_max(running.x_max, row)
         lse = log_sum_exp(running, x_max, row)
 
         for tile in range(row.tiles):
             if row.tiles > 1:  # Otherwise the row is still in the registers.
-                load_row(values, x, row, tile, real(0))
+                load_row(values, x, row, tile, padding=real(0))
             for k in range(per_thread):
                 values[k] = (values[k] - x_max) - lse
             store_row(y, values, row, tile)
 
-    return kernel
+    return log_softmax_forward_kernel
 
 
 class RunningSum(NamedTuple):
@@ -114,23 +114,23 @@ def log_softmax_backward(dy: DeviceArray, y: DeviceArray) -> DeviceArray:
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=MAX_THREADS)
-    def kernel(layout: Layout, dy: Buffer, y: Buffer, dx: Buffer) -> None:
+    def log_softmax_backward_kernel(layout: Layout, dy: Buffer, y: Buffer, dx: Buffer) -> None:
         row = find_row(layout, vec_size)
         my_dy = cuda.local.array(per_thread, real)
         my_y = cuda.local.array(per_thread, real)
 
         my_sum_dy = real(0)
         for tile in range(row.tiles):
-            load_row(my_dy, dy, row, tile, real(0))
+            load_row(my_dy, dy, row, tile, padding=real(0))
             my_sum_dy += thread_sum(my_dy)
         sum_dy = group_sum(my_sum_dy, row)
 
         for tile in range(row.tiles):
             if row.tiles > 1:  # Otherwise the row is still in the registers.
-                load_row(my_dy, dy, row, tile, real(0))
-            load_row(my_y, y, row, tile, real(0))
+                load_row(my_dy, dy, row, tile, padding=real(0))
+            load_row(my_y, y, row, tile, padding=real(0))
             for k in range(per_thread):
                 my_y[k] = my_dy[k] - math.exp(my_y[k]) * sum_dy
             store_row(dx, my_y, row, tile)
 
-    return kernel
+    return log_softmax_backward_kernel

@@ -65,12 +65,12 @@ def lstm_forward(
         h_projection = matmul_as(real, h, weight_hh, bias_hh, transpose_b=True)
         state, h, c = (h, c), empty_like(h), empty_like(c)
         time = TimeStep(step, steps, batch, hidden)
-        launch_each(_cell_forward, h.size, time, h_projection, state, history, y, h, c)
+        launch_each(lstm_cell_forward_kernel, h.size, time, h_projection, state, history, y, h, c)
     return y, h, cast(c, storage), history
 
 
 @cuda.jit
-def _cell_forward(
+def lstm_cell_forward_kernel(
     time: TimeStep,
     h_projection: Buffer,
     state: tuple[Buffer, Buffer],
@@ -119,18 +119,20 @@ def lstm_backward(
     for step in reversed(range(steps)):
         dstate, dc = (dh, dc), empty_like(dc)
         time = TimeStep(step, steps, batch, hidden)
-        launch_each(_cell_backward, dc.size, time, dy, dstate, history, dgates, dstep, dc)
+        launch_each(
+            lstm_cell_backward_kernel, dc.size, time, dy, dstate, history, dgates, dstep, dc
+        )
         dh = matmul_as(real, dstep, weight_hh)
 
     dbias = sum_rows(dgates.reshape(1, -1, 4 * hidden), storage).reshape(-1)
     dgates = cast(dgates, storage).reshape(-1, 4 * hidden)
-    dx, dweight_ih, _ = linear_backward(dgates, x.reshape(-1, features), weight_ih, False)
+    dx, dweight_ih, _ = linear_backward(dgates, x.reshape(-1, features), weight_ih, has_bias=False)
     dweight_hh = matmul(dgates, h_before.reshape(-1, hidden), transpose_a=True)
     return cast_all(storage, dx.reshape(x.shape), dh, dc, dweight_ih, dweight_hh, dbias, dbias)
 
 
 @cuda.jit
-def _cell_backward(
+def lstm_cell_backward_kernel(
     time: TimeStep,
     dy: Buffer,
     dstate: tuple[Buffer, Buffer],

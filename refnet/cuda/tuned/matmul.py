@@ -2,7 +2,7 @@
 
 A block computes one square block tile of c, and steps along the k axis BLOCK_K at a time. Each K
 tile of a and b goes through shared memory, so that the block reads it from global memory only once.
-A thread accumulates its own register tile of c, which runtime/register_tiles.py describes.
+A thread accumulates its own register tile of c, which device/register_tiles.py describes.
 
 The same code loads both operands. Each has a k axis and an `mn` axis, which is m for a and n for b.
 
@@ -89,7 +89,7 @@ def matmul_as(
     transpose_b: bool = False,
 ) -> DeviceArray:
     """`matmul` with a result of `dtype`: the operands' type, or the one that they are summed in."""
-    if a.dtype.itemsize == 2 and has_tensor_cores(a.dtype):  # The first test saves float32 a call.
+    if a.dtype.itemsize == 2 and has_tensor_cores(a.dtype):  # float32 skips the slower test.
         return tensor_core_matmul(dtype, a, b, bias, transpose_a, transpose_b)
     has_bias = bias is not None
     plan = _plan(a.shape, b.shape, a.dtype, has_bias, transpose_a, transpose_b)
@@ -157,7 +157,7 @@ def _kernel(
     multiply = k_tile_product(real, block_tile, register_tile)
 
     @cuda.jit(launch_bounds=(side * side, min_blocks))
-    def kernel(
+    def matmul_kernel(
         a: Buffer,
         a_layout: Operand,
         b: Buffer,
@@ -178,7 +178,8 @@ def _kernel(
 
         a_shared = cuda.shared.array(both_buffers, real, alignment=16)
         b_shared = cuda.shared.array(both_buffers, real, alignment=16)
-        # These keep the storage type, because converting float16 would have to wait for the load.
+        # These two keep the storage type. Converting a float16 here would make the thread wait for
+        # its load, which is meant to go on during the multiplication.
         next_a = cuda.local.array(VEC_SIZE, a.dtype)
         next_b = cuda.local.array(VEC_SIZE, b.dtype)
         acc = cuda.local.array((register_tile, register_tile), real)
@@ -208,15 +209,16 @@ def _kernel(
         for vector in unrolled(register_tile // VEC_SIZE):
             j = vector * VEC_SIZE
             col = left + my_left + j * side
-            _masked_load(my_bias, bias, col, n - col if has_bias else 0, True)
+            _masked_load(my_bias, bias, col, valid=n - col if has_bias else 0, aligned=True)
             for i in unrolled(register_tile):
                 row = top + my_top + i // VEC_SIZE * VEC_SIZE * side + i % VEC_SIZE
                 for v in range(VEC_SIZE):
                     my_c[v] = acc[i, j + v] + my_bias[v]
                 offset = ((cuda.blockIdx.y * batch + batch_index) * m + row) * n + col
-                _masked_store(c, offset, my_c, n - col if row < m else 0, n % VEC_SIZE == 0)
+                valid = n - col if row < m else 0
+                _masked_store(c, offset, my_c, valid, aligned=n % VEC_SIZE == 0)
 
-    return kernel
+    return matmul_kernel
 
 
 @device_function
@@ -249,7 +251,7 @@ def _prefetch(
         offset, valid = mn * layout.ld + k, k_stop - k if mn < layout.mn else 0
     else:
         offset, valid = k * layout.ld + mn, layout.mn - mn if k < k_stop else 0
-    _masked_load(values, matrix, start + offset, valid, layout.ld % VEC_SIZE == 0)
+    _masked_load(values, matrix, start + offset, valid, aligned=layout.ld % VEC_SIZE == 0)
 
 
 @device_function

@@ -49,7 +49,7 @@ def max_pool2d_forward(
 @cache
 def _forward(real: Real) -> Kernel:
     @cuda.jit(launch_bounds=THREADS)
-    def kernel(
+    def max_pool2d_forward_kernel(
         tiling: Tiling, x: Buffer, rows: Windows, cols: Windows, y: Buffer, argmax: Buffer
     ) -> None:
         windows, pixels = find_tiles(tiling, rows, cols, pixels_of)
@@ -69,7 +69,7 @@ def _forward(real: Real) -> Kernel:
             y[offset] = best
             argmax[offset] = _tap(rows, cols, out_row, out_col, best_row, best_col)
 
-    return kernel
+    return max_pool2d_forward_kernel
 
 
 def max_pool2d_backward(
@@ -88,7 +88,7 @@ def max_pool2d_backward(
 @cache
 def _backward(real: Real) -> Kernel:
     @cuda.jit(launch_bounds=THREADS)
-    def kernel(
+    def max_pool2d_backward_kernel(
         tiling: Tiling, dy: Buffer, argmax: Buffer, rows: Windows, cols: Windows, dx: Buffer
     ) -> None:
         pixels, windows = find_tiles(tiling, rows, cols, windows_of)
@@ -108,7 +108,7 @@ def _backward(real: Real) -> Kernel:
                         total += read(dy_shared, dy, windows, plane, out_row, out_col)
             dx[offset_of(pixels, plane, in_row, in_col)] = total
 
-    return kernel
+    return max_pool2d_backward_kernel
 
 
 @device_function

@@ -18,7 +18,7 @@ def sgd_step(
     velocity: DeviceArray,
     lr: float,
     momentum: float,
-    weight_decay: float = 0.0,
+    weight_decay: float,
 ) -> tuple[DeviceArray, DeviceArray]:
     """SGD with momentum: step along the velocity, a decaying sum of the gradients so far.
 
@@ -32,7 +32,7 @@ def sgd_step(
 @cache
 def _sgd(real: Real, per_thread: int) -> Kernel:
     @cuda.jit
-    def kernel(
+    def sgd_step_kernel(
         weight: Buffer,
         grad: Buffer,
         velocity: Buffer,
@@ -55,7 +55,7 @@ def _sgd(real: Real, per_thread: int) -> Kernel:
         store_fragment(updated[0], my_weight)
         store_fragment(updated[1], my_velocity)
 
-    return kernel
+    return sgd_step_kernel
 
 
 def adam_step(
@@ -67,8 +67,8 @@ def adam_step(
     betas: tuple[float, float],
     eps: float,
     step: int,
-    weight_decay: float = 0.0,
-    decoupled: bool = False,
+    weight_decay: float,
+    decoupled: bool,
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
     """Adam (Kingma and Ba, 2015). `mean` and `square` are the gradient's first and second moments.
 
@@ -88,7 +88,7 @@ def adam_step(
 @cache
 def _adam(real: Real, per_thread: int, decoupled: bool) -> Kernel:
     @cuda.jit
-    def kernel(
+    def adam_step_kernel(
         weight: Buffer,
         grad: Buffer,
         mean: Buffer,
@@ -124,4 +124,4 @@ def _adam(real: Real, per_thread: int, decoupled: bool) -> Kernel:
         store_fragment(updated[1], my_mean)
         store_fragment(updated[2], my_square)
 
-    return kernel
+    return adam_step_kernel

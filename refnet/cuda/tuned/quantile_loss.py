@@ -49,13 +49,13 @@ def quantile_loss_forward(
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def quantile_loss_forward_kernel(
         layout: Layout, predictions: Buffer, target: Buffer, slopes: Buffer, losses: Buffer
     ) -> None:
         row = find_row(layout, vec_size)
         error = cuda.local.array(per_thread, real)
         slope = cuda.local.array(per_thread, real)
-        my_target = read_scalar(target, row, real(0))
+        my_target = read_scalar(target, row, zero=real(0))
 
         my_loss = real(0)
         for tile in range(row.tiles):
@@ -64,7 +64,7 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
             my_loss += thread_dot(slope, error)
         write_scalar(losses, row, group_sum(my_loss, row))
 
-    return kernel
+    return quantile_loss_forward_kernel
 
 
 def quantile_loss_backward(
@@ -83,7 +83,7 @@ def quantile_loss_backward(
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def quantile_loss_backward_kernel(
         layout: Layout,
         dloss: Buffer,
         predictions: Buffer,
@@ -94,7 +94,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         row = find_row(layout, vec_size)
         error = cuda.local.array(per_thread, real)
         slope = cuda.local.array(per_thread, real)
-        my_target = read_scalar(target, row, real(0))
+        my_target = read_scalar(target, row, zero=real(0))
         scale = real(dloss[0]) / real(layout.rows)
 
         for tile in range(row.tiles):
@@ -104,12 +104,12 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 slope[k] *= scale
             store_row(dpredictions, slope, row, tile)
 
-    return kernel
+    return quantile_loss_backward_kernel
 
 
 @device_function
 def _load_error(error: Registers, predictions: Buffer, target: Real, row: Row, tile: int) -> None:
-    load_row(error, predictions, row, tile, 0)
+    load_row(error, predictions, row, tile, padding=0)
     for k in range(len(error)):
         if in_bounds(error, row, tile, k):  # The padding stays 0, even if the target is inf.
             error[k] -= target
@@ -121,8 +121,8 @@ def _load_slope(slope: Registers, error: Registers, slopes: Buffer, row: Row, ti
     real = slope.dtype.type
     below = cuda.local.array(MIN_PER_THREAD, slope.dtype)
     above = cuda.local.array(MIN_PER_THREAD, slope.dtype)
-    load_row(below, slopes, row_at(row, 0), tile, 0)
-    load_row(above, slopes, row_at(row, 1), tile, 0)
+    load_row(below, slopes, row_at(row, number=0), tile, padding=0)
+    load_row(above, slopes, row_at(row, number=1), tile, padding=0)
     for k in range(MIN_PER_THREAD):
         halfway = (below[k] + above[k]) * real(0.5) + error[k]
         slope[k] = below[k] if error[k] < real(0) else above[k] if error[k] > real(0) else halfway

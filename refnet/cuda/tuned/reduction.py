@@ -44,10 +44,11 @@ def _reduce(
     outer, _, inner = x.shape
     y = empty((outer, 1, inner), dtype)
     plan = _plan(x)
-    extreme = x if extreme is None else extreme  # Only "ties" reads it.
+    extreme = x if extreme is None else extreme  # It is a placeholder, except for the op "ties".
     if (splits := plan.useful_splits) > 1:
         partials = empty((1, splits, outer * inner), plan.real)
-        plan.launch(_forward, x, extreme, 1.0, 1.0, partials, splits=splits, op=op)
+        no_coeff = no_divisor = 1.0  # The second launch applies both.
+        plan.launch(_forward, x, extreme, no_coeff, no_divisor, partials, splits=splits, op=op)
         x, extreme, plan = partials, partials, _plan(partials)
         op = op if op in ("min", "max") else "sum"
     plan.launch(_forward, x, extreme, coeff, float(divisor), y, op=op)
@@ -96,16 +97,16 @@ def _forward(real: Real, per_thread: int, vec_size: int, op: str) -> Kernel:
     reads_extreme = op == "ties"
 
     @cuda.jit(launch_bounds=(STREAMING_THREADS, 4))
-    def kernel(
+    def reduction_forward_kernel(
         layout: Layout, x: Buffer, extremes: Buffer, coeff: Real, divisor: Real, y: Buffer
     ) -> None:
         row = find_row(layout, vec_size)
         my_x = cuda.local.array(per_thread, real)
-        extreme = read_scalar(extremes, row, real(0)) if reads_extreme else real(0)
+        extreme = read_scalar(extremes, row, zero=real(0)) if reads_extreme else real(0)
 
         my_result = real(identity)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(my_x, x, row, tile, real(padding))
+            load_row(my_x, x, row, tile, padding=real(padding))
             # Summing each fragment by itself first keeps the rounding error small.
             tile_result = term(my_x[0], extreme)
             for k in range(1, per_thread):
@@ -116,7 +117,7 @@ def _forward(real: Real, per_thread: int, vec_size: int, op: str) -> Kernel:
         if row.exists and row.rank == 0:
             y[cuda.blockIdx.y * layout.rows + row.number] = coeff * (result / divisor)
 
-    return kernel
+    return reduction_forward_kernel
 
 
 def reduction_backward(
@@ -133,7 +134,7 @@ def reduction_backward(
     count = float(x.shape[1] if op == "mean" else 1)
     extreme = ties = y  # These are placeholders, except for min and max.
     if op in ("min", "max"):
-        extreme = y if coeff == 1 else reduction_forward(x, op, 1.0)
+        extreme = y if coeff == 1 else reduction_forward(x, op, coeff=1.0)
         ties = _reduce(x, "ties", plan.real, extreme=extreme)
     args = (dy, x, extreme, ties, coeff, count, dx)
     plan.launch(_backward, *args, splits=plan.useful_splits, derivative=_DERIVATIVES[op])
@@ -171,7 +172,7 @@ def _backward(real: Real, per_thread: int, vec_size: int, derivative: DeviceFunc
     reads_extreme = derivative is _is_extreme
 
     @cuda.jit(launch_bounds=(STREAMING_THREADS, 4))
-    def kernel(
+    def reduction_backward_kernel(
         layout: Layout,
         dy: Buffer,
         x: Buffer,
@@ -185,14 +186,15 @@ def _backward(real: Real, per_thread: int, vec_size: int, derivative: DeviceFunc
         values = cuda.local.array(per_thread, real)
         extreme = real(0)
         if reads_extreme:
-            extreme = read_scalar(extremes, row, real(0))
-            count = read_scalar(ties, row, real(0))
-        scale = coeff * read_scalar(dy, row, real(0)) / count
+            extreme = read_scalar(extremes, row, zero=real(0))
+            count = read_scalar(ties, row, zero=real(0))
+        scale = coeff * read_scalar(dy, row, zero=real(0)) / count
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, x, row, tile, real(0))  # For sum and mean this is dead code.
+            # The derivative of a sum or a mean ignores x, so the compiler then drops this load.
+            load_row(values, x, row, tile, padding=real(0))
             for k in range(per_thread):
                 values[k] = scale * derivative(values[k], extreme)
             store_row(dx, values, row, tile)
 
-    return kernel
+    return reduction_backward_kernel

@@ -42,7 +42,7 @@ def rms_norm_forward(
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int, streamed: bool) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
-    def kernel(
+    def rms_norm_forward_kernel(
         layout: Layout, x: Buffer, weight: Buffer, eps: Real, y: Buffer, all_rrms: Buffer
     ) -> None:
         row = find_row(layout, vec_size)
@@ -51,17 +51,17 @@ def _forward(real: Real, per_thread: int, vec_size: int, streamed: bool) -> Kern
 
         my_sum_squares = real(0)
         for tile in range(tiles):
-            load_row(values, x, row, tile, real(0))
+            load_row(values, x, row, tile, padding=real(0))
             my_sum_squares += thread_dot(values, values)
         rrms = real(1) / math.sqrt(group_sum(my_sum_squares, row) / real(row.n) + eps)
         write_scalar(all_rrms, row, rrms)
 
         for tile in range(tiles):
             if streamed:  # Otherwise the row is still in the registers.
-                load_row(values, x, row, tile, real(0))
+                load_row(values, x, row, tile, padding=real(0))
             _scale_and_store(y, values, rrms, weight, row, tile)
 
-    return kernel
+    return rms_norm_forward_kernel
 
 
 @device_function
@@ -72,7 +72,7 @@ def _scale_and_store(
     my_y = cuda.local.array(MIN_PER_THREAD, type(rrms))
     parts = len(values) // MIN_PER_THREAD
     for part in range(parts):
-        load_row(my_y, weight, broadcast_row(row), tile * parts + part, 0)
+        load_row(my_y, weight, broadcast_row(row), tile * parts + part, padding=0)
         for k in range(MIN_PER_THREAD):
             my_y[k] *= values[part * MIN_PER_THREAD + k] * rrms
         store_row(y, my_y, row, tile * parts + part)
@@ -109,7 +109,7 @@ def rms_norm_backward(
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=BACKWARD_THREADS)
-    def kernel(
+    def rms_norm_backward_kernel(
         layout: Layout,
         dy: Buffer,
         x: Buffer,
@@ -126,13 +126,13 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         dx_hat = cuda.local.array(per_thread, real)
         my_weight = cuda.local.array(per_thread, real)
         my_dweight = cuda.local.array(per_thread, real)
-        load_row(my_weight, weight, broadcast_row(chunk), tile, real(0))
+        load_row(my_weight, weight, broadcast_row(chunk), tile, padding=real(0))
         for k in range(per_thread):
             my_dweight[k] = real(0)
 
         for step in range(chunk_size):
             row = other_row(chunk, chunk.number * chunk_size + step, rows)
-            load_row(dx_hat, dy, row, tile, real(0))
+            load_row(dx_hat, dy, row, tile, padding=real(0))
             rrms = _load_x_hat(x_hat, x, all_rrms, row, tile)
             for k in range(per_thread):
                 my_dweight[k] += dx_hat[k] * x_hat[k]
@@ -141,19 +141,19 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
             if row.tiles == 1:
                 via_rrms = group_sum(thread_dot(dx_hat, x_hat), row) / real(row.n)
             else:
-                via_rrms = read_scalar(means, row, real(0))
+                via_rrms = read_scalar(means, row, zero=real(0))
             for k in range(per_thread):
                 dx_hat[k] = (dx_hat[k] - x_hat[k] * via_rrms) * rrms
             store_row(dx, dx_hat, row, tile)
         store_row(partials, my_dweight, chunk, tile)
 
-    return kernel
+    return rms_norm_backward_kernel
 
 
 @cache
 def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=BACKWARD_THREADS)
-    def kernel(
+    def rms_norm_backward_means_kernel(
         layout: Layout, dy: Buffer, x: Buffer, weight: Buffer, all_rrms: Buffer, means: Buffer
     ) -> None:
         row = find_row(layout, vec_size)
@@ -163,22 +163,22 @@ def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         my_dot = real(0)
         for tile in range(row.tiles):
-            load_row(dx_hat, dy, row, tile, real(0))
-            load_row(my_weight, weight, broadcast_row(row), tile, real(0))
+            load_row(dx_hat, dy, row, tile, padding=real(0))
+            load_row(my_weight, weight, broadcast_row(row), tile, padding=real(0))
             _load_x_hat(x_hat, x, all_rrms, row, tile)
             for k in range(per_thread):
                 dx_hat[k] *= my_weight[k]
             my_dot += thread_dot(dx_hat, x_hat)
         write_scalar(means, row, group_sum(my_dot, row) / real(row.n))
 
-    return kernel
+    return rms_norm_backward_means_kernel
 
 
 @device_function
 def _load_x_hat(x_hat: Registers, x: Buffer, all_rrms: Buffer, row: Row, tile: int) -> Real:
     """Recompute a tile of x_hat, with 0 for padding, and return the row's rrms."""
     zero = x_hat.dtype.type(0)
-    load_row(x_hat, x, row, tile, zero)
+    load_row(x_hat, x, row, tile, padding=zero)
     rrms = read_scalar(all_rrms, row, zero)
     for k in range(len(x_hat)):
         if in_bounds(x_hat, row, tile, k):

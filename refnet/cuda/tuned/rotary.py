@@ -86,7 +86,7 @@ def _rotation(real: Real, per_thread: int, vec_size: int, interleaved: bool) -> 
         return a * cos - b * sin, a * sin + b * cos
 
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def rotary_kernel(
         layout: Layout,
         x: Buffer,
         shape: tuple[int, int, int],
@@ -102,14 +102,14 @@ def _rotation(real: Real, per_thread: int, vec_size: int, interleaved: bool) -> 
         high, low = cuda.local.array(per_thread, real), cuda.local.array(per_thread, real)
 
         for tile in range(cuda.blockIdx.y, group.tiles, cuda.gridDim.y):
-            _load_frequencies(high, frequencies, row_at(group, 0), tile, whole_pairs)
-            _load_frequencies(low, frequencies, row_at(group, 1), tile, whole_pairs)
+            _load_frequencies(high, frequencies, row_at(group, number=0), tile, whole_pairs)
+            _load_frequencies(low, frequencies, row_at(group, number=1), tile, whole_pairs)
             for step in range(min(ROWS_PER_GROUP, rows)):
                 number = step * layout.rows + group.number if group.exists else rows
-                position = direction * _position(positions, group, number, shape, real(0))
+                position = direction * _position(positions, group, number, shape, zero=real(0))
                 first, second = _halves(group, number, rows, every_other)
-                load_row(a, x, first, tile, real(0))
-                load_row(b, x, second, tile, real(0))
+                load_row(a, x, first, tile, padding=real(0))
+                load_row(b, x, second, tile, padding=real(0))
                 if whole_pairs:
                     for k in range(0, per_thread, 2):
                         a[k], a[k + 1] = rotated(a[k], a[k + 1], position, high[k], low[k])
@@ -120,7 +120,7 @@ def _rotation(real: Real, per_thread: int, vec_size: int, interleaved: bool) -> 
                 store_row(y, a, first, tile)
                 store_row(y, b, second, tile)
 
-    return kernel
+    return rotary_kernel
 
 
 @device_function
@@ -129,7 +129,7 @@ def _load_frequencies(
 ) -> None:
     """With `whole_pairs`, the even entries are for the pairs in `a`, and the odd ones for `b`."""
     if not whole_pairs:
-        load_row(values, frequencies, row, tile, 0)
+        load_row(values, frequencies, row, tile, padding=0)
         return
     for k in range(len(values)):
         feature = column_of(values, row, tile, k - k % 2) + k % 2 * row.n
@@ -142,7 +142,7 @@ def _load_frequencies(
 def _position(
     positions: Buffer, group: Row, number: int, shape: tuple[int, int, int], zero: Real
 ) -> Real:
-    """That of row `number` of x. Every thread of the block must make this call."""
+    """The position of row `number` of x. Every thread of the block must make this call."""
     batch, heads, time = shape
     sequence, step = uint64(number) // uint64(heads * time), uint64(number) % uint64(time)
     entry = other_row(group, int64(sequence) * time + int64(step), batch * time)

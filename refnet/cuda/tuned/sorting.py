@@ -16,13 +16,15 @@ def sort(keys: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
     positions = keys  # This is a placeholder, which the first launch does not read.
     for run_bits in range(max(keys.size - 1, 1).bit_length()):
         merged = empty_like(keys), empty_like(keys)
-        launch_each(_merge, keys.size, keys, positions, keys.size, 1 << run_bits, *merged)
+        launch_each(
+            merge_runs_kernel, keys.size, keys, positions, keys.size, 1 << run_bits, *merged
+        )
         keys, positions = merged
     return keys, positions
 
 
 @cuda.jit
-def _merge(
+def merge_runs_kernel(
     keys: Buffer, positions: Buffer, count: int, run: int, new_keys: Buffer, new_positions: Buffer
 ) -> None:
     index = thread_index()

@@ -24,7 +24,7 @@ def swiglu_forward(gate: DeviceArray, up: DeviceArray) -> DeviceArray:
 @cache
 def _forward(real: Real, per_thread: int) -> Kernel:
     @cuda.jit
-    def kernel(gate: Buffer, up: Buffer, y: Buffer) -> None:
+    def swiglu_forward_kernel(gate: Buffer, up: Buffer, y: Buffer) -> None:
         my_gate = cuda.local.array(per_thread, real)
         my_up = cuda.local.array(per_thread, real)
         load_fragment(my_gate, gate)
@@ -33,7 +33,7 @@ def _forward(real: Real, per_thread: int) -> Kernel:
             my_up[k] *= silu(my_gate[k])
         store_fragment(y, my_up)
 
-    return kernel
+    return swiglu_forward_kernel
 
 
 def swiglu_backward(
@@ -51,7 +51,9 @@ def swiglu_backward(
 @cache
 def _backward(real: Real, per_thread: int) -> Kernel:
     @cuda.jit
-    def kernel(dy: Buffer, gate: Buffer, up: Buffer, dgate: Buffer, dup: Buffer) -> None:
+    def swiglu_backward_kernel(
+        dy: Buffer, gate: Buffer, up: Buffer, dgate: Buffer, dup: Buffer
+    ) -> None:
         my_dy = cuda.local.array(per_thread, real)
         my_gate = cuda.local.array(per_thread, real)
         my_up = cuda.local.array(per_thread, real)
@@ -66,4 +68,4 @@ def _backward(real: Real, per_thread: int) -> Kernel:
         store_fragment(dgate, my_dgate)
         store_fragment(dup, my_dup)
 
-    return kernel
+    return swiglu_backward_kernel

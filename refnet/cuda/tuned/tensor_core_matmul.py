@@ -26,36 +26,34 @@ import numpy as np
 from numpy import float32, uint32
 
 from refnet.compiler.notices import slow_to_compile
-from refnet.cuda.language import Registers, cuda, device_function
+from refnet.cuda.language import Registers, cuda, device_function, unrolled
 from refnet.cuda.runtime.arrays import DeviceArray, empty
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import CACHED_PLANS, ceil_div, launch
+from refnet.cuda.tuned.device.instructions import commit_copies, wait_for_copies
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.tensor_cores import (
-    Matrix,
-    Tile,
     clear,
     column_of,
-    commit_copies,
-    copy_tile,
     fragment_shape,
     load_fragment,
     multiply,
     store_fragment,
-    unrolled,
-    wait_for_copies,
 )
+from refnet.cuda.tuned.device.tiles import Matrix, Tile, copy_tile
 from refnet.cuda.tuned.reduction import sum_rows
 
 __all__: list[str] = []  # NumPy's twin of this file is cpu/matmul.py.
 
 THREADS = 4 * WARP
 STAGES = 3
-STILL_IN_FLIGHT = STAGES - 2  # the K tiles that are on their way when one has to have arrived
+STILL_IN_FLIGHT = STAGES - 2  # the later K tiles that may still be arriving while one is multiplied
 # The side of a block tile, and the depth of a K tile. Either way the stages fill Numba's 48 KB.
 LARGE, SMALL = (128, 32), (64, 64)
 BUSY_BLOCKS = 128  # about one for each multiprocessor of a large GPU
-GROUP_ROWS = 16  # of block tiles. The 256 or so blocks that run at once then form a square.
+# Blocks are numbered in groups of this many rows of block tiles, so that the 256 or so blocks that
+# run at once cover a square part of c.
+GROUP_ROWS = 16
 MIN_K_PER_SPLIT = 256
 
 
@@ -121,7 +119,9 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
 
     @slow_to_compile("the tensor-core matmul")
     @cuda.jit(launch_bounds=(THREADS, 2))
-    def kernel(a: Buffer, b: Buffer, bias: Buffer, has_bias: bool, sizes: Sizes, c: Buffer) -> None:
+    def tensor_core_matmul_kernel(
+        a: Buffer, b: Buffer, bias: Buffer, has_bias: bool, sizes: Sizes, c: Buffer
+    ) -> None:
         batch, m, n, k, k_per_split = sizes
         product, top, left = _find_block_tile(m, n, block_tile)
         warp, split = cuda.threadIdx.x // WARP, cuda.blockIdx.y
@@ -152,8 +152,8 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
             # one before, whose stage can therefore be filled again.
             cuda.syncthreads()
             prefetch(free, k_first + (STAGES - 1) * block_k)
-            load_fragment(my_a, a_shared[ready], warp_top, 0, transpose_a)
-            multiply(acc, my_a, b_shared[ready], 0, warp_left, transpose_b)
+            load_fragment(my_a, a_shared[ready], top=warp_top, left=0, transposed=transpose_a)
+            multiply(acc, my_a, b_shared[ready], top=0, left=warp_left, transposed=transpose_b)
             ready, free = uint32(0 if ready == STAGES - 1 else ready + 1), ready
 
         if has_bias:
@@ -161,7 +161,7 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
         c_matrix = Matrix(c, (split * batch + product) * m * n, m, n)
         store_fragment(acc, c_matrix, top + warp_top, left + warp_left)
 
-    return kernel
+    return tensor_core_matmul_kernel
 
 
 @device_function

@@ -33,7 +33,9 @@ def weighted_sum_forward(x: DeviceArray, weights: DeviceArray) -> DeviceArray:
 @cache
 def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(layout: Layout, x: Buffer, weights: Buffer, n: int, y: Buffer) -> None:
+    def weighted_sum_forward_kernel(
+        layout: Layout, x: Buffer, weights: Buffer, n: int, y: Buffer
+    ) -> None:
         row = find_row(layout, vec_size)
         my_x = cuda.local.array(per_thread, real)
         my_y = cuda.local.array(per_thread, real)
@@ -42,13 +44,13 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 my_y[k] = real(0)
             for term in range(n):
                 vector = row_at(row, row.number * n + term)
-                weight = read_scalar(weights, vector, real(0))
-                load_row(my_x, x, vector, tile, real(0))
+                weight = read_scalar(weights, vector, zero=real(0))
+                load_row(my_x, x, vector, tile, padding=real(0))
                 for k in range(per_thread):
                     my_y[k] += weight * my_x[k]
             store_row(y, my_y, row, tile)
 
-    return kernel
+    return weighted_sum_forward_kernel
 
 
 def weighted_sum_backward(
@@ -67,23 +69,23 @@ def weighted_sum_backward(
 @cache
 def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     @cuda.jit(launch_bounds=STREAMING_THREADS)
-    def kernel(
+    def weighted_sum_backward_kernel(
         layout: Layout, dy: Buffer, x: Buffer, weights: Buffer, n: int, dx: Buffer, dweights: Buffer
     ) -> None:
         vector = find_row(layout, vec_size)
         row = row_at(vector, vector.number // n)
         my_dy = cuda.local.array(per_thread, real)
         my_x = cuda.local.array(per_thread, real)
-        weight = read_scalar(weights, vector, real(0))
+        weight = read_scalar(weights, vector, zero=real(0))
 
         my_dot = real(0)
         for tile in range(vector.tiles):
-            load_row(my_dy, dy, row, tile, real(0))
-            load_row(my_x, x, vector, tile, real(0))
+            load_row(my_dy, dy, row, tile, padding=real(0))
+            load_row(my_x, x, vector, tile, padding=real(0))
             my_dot += thread_dot(my_dy, my_x)
             for k in range(per_thread):
                 my_dy[k] *= weight
             store_row(dx, my_dy, vector, tile)
         write_scalar(dweights, vector, group_sum(my_dot, vector))
 
-    return kernel
+    return weighted_sum_backward_kernel

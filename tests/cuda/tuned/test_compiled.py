@@ -32,7 +32,8 @@ def test_aligned_rows_move_128_bits_at_a_time(layer, dtype, launches):
 def test_a_profile_calls_an_activations_kernel_by_its_formula():
     with profile() as p:
         run(refnet.Tanh().on("cuda"), np.ones(8, np.float32))
-    assert re.findall(r"elementwise\.(\w+)", repr(p.resources())) == ["tanh", "tanh_grad"]
+    names = re.findall(r"tanh\w*", repr(p.resources()))
+    assert names == ["tanh_forward_kernel", "tanh_backward_kernel"]
     assert p.arrays.keys() == {"x", "y", "dy", "dx"}
 
 

@@ -56,5 +56,5 @@ def store_channel(y: Buffer, values: Registers, image: Image, row: Row, tile: in
 def _offset(image: Image, row: Row, column: int) -> int:
     channels, pixels = image
     earlier_images: Any = int64(uint64(column) // uint64(pixels))
-    # Each earlier image puts its other channels in between.
+    # For each earlier image of the batch, skip the pixels of all its other channels.
     return row.number * pixels + column + earlier_images * (channels - 1) * pixels

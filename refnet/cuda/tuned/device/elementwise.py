@@ -40,15 +40,14 @@ def apply_forward(formula: DeviceFunction, x: DeviceArray, *scalars: float) -> D
 
 @cache
 def _forward(real: Real, per_thread: int, formula: DeviceFunction) -> Kernel:
-    def kernel(x: Buffer, scalars: tuple[Real, ...], y: Buffer) -> None:
+    def activation_forward_kernel(x: Buffer, scalars: tuple[Real, ...], y: Buffer) -> None:
         my_x = cuda.local.array(per_thread, real)
         load_fragment(my_x, x)
         for k in range(per_thread):
             my_x[k] = formula(my_x[k], *scalars)
         store_fragment(y, my_x)
 
-    kernel.__qualname__ = formula.__name__  # Profiles and error messages call it by this name.
-    return cuda.jit(kernel)
+    return cuda.jit(_named_after(formula, "forward", activation_forward_kernel))
 
 
 def apply_backward(
@@ -63,7 +62,9 @@ def apply_backward(
 
 @cache
 def _backward(real: Real, per_thread: int, formula: DeviceFunction) -> Kernel:
-    def kernel(dy: Buffer, x: Buffer, scalars: tuple[Real, ...], dx: Buffer) -> None:
+    def activation_backward_kernel(
+        dy: Buffer, x: Buffer, scalars: tuple[Real, ...], dx: Buffer
+    ) -> None:
         my_dy = cuda.local.array(per_thread, real)
         my_x = cuda.local.array(per_thread, real)
         load_fragment(my_dy, dy)
@@ -72,8 +73,17 @@ def _backward(real: Real, per_thread: int, formula: DeviceFunction) -> Kernel:
             my_dy[k] = formula(my_dy[k], my_x[k], *scalars)
         store_fragment(dx, my_dy)
 
-    kernel.__qualname__ = formula.__name__
-    return cuda.jit(kernel)
+    return cuda.jit(_named_after(formula, "backward", activation_backward_kernel))
+
+
+def _named_after(formula: DeviceFunction, direction: str, function: Any) -> Any:
+    """Give each formula's kernel a name of its own, which profiles and error messages show.
+
+    The formulas `tanh` and `tanh_grad` get `tanh_forward_kernel` and `tanh_backward_kernel`.
+    """
+    operation = formula.__name__.removeprefix("_").removesuffix("_grad")
+    function.__name__ = function.__qualname__ = f"{operation}_{direction}_kernel"
+    return function
 
 
 def launch_elementwise(
@@ -98,7 +108,8 @@ class ElementwisePlan(NamedTuple):
 
 @lru_cache(CACHED_PLANS)
 def plan_elementwise(shape: tuple[int, ...], dtype: np.dtype) -> ElementwisePlan:
-    # A fragment fills 128 bits, but has at least the four elements that one Philox draw serves.
+    # A fragment fills one 128-bit load. It has at least four elements, because dropout gets its
+    # random numbers four at a time.
     per_thread = max(4, 16 // dtype.itemsize)
     threads = ceil_div(math.prod(shape), per_thread)
     return ElementwisePlan(compute_type(dtype).type, per_thread, *_grid_for(threads))

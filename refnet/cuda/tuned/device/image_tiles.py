@@ -46,12 +46,15 @@ class Tile(NamedTuple):
 
 @lru_cache(CACHED_PLANS)
 def plan_tiles(planes: int, rows: Windows, cols: Windows, *, backward: bool) -> Tiling:
-    """The largest tiles that fit: as wide as is useful, then as high, then of as many planes."""
+    """The largest tiles that fit in shared memory.
+
+    A tile is first made as wide as is useful. It then gets as many rows as fit, and then planes.
+    """
     pixels, windows = (planes, rows.pixels, cols.pixels), (planes, rows.outputs, cols.outputs)
     results, sources = (pixels, windows) if backward else (windows, pixels)
 
     def extent(axis: Windows, n: int) -> int:
-        """n neighbouring results or their sources, whichever are more."""
+        """The room that n neighbouring results need: n, or their sources if those are more."""
         if backward:
             return max(n, min(axis.outputs, (n + axis.size - 2) // axis.stride + 1))
         return max(n, min(axis.pixels, (n - 1) * axis.stride + axis.size))
@@ -61,12 +64,12 @@ def plan_tiles(planes: int, rows: Windows, cols: Windows, *, backward: bool) -> 
 
     if extent(rows, 1) * extent(cols, 1) > TILE_SIZE:
         height, width = min(results[1], THREADS // WARP), min(results[2], WARP)
-        return Tiling(results, sources, (THREADS // (height * width), height, width), False)
+        return Tiling(results, sources, (THREADS // (height * width), height, width), staged=False)
     useful_width = max(TILE_WIDTH, TILE_SIZE // extent(rows, results[1]))
     width = most(cols, results[2], min(useful_width, TILE_SIZE // extent(rows, 1)))
     height = most(rows, results[1], TILE_SIZE // extent(cols, width))
     tile_planes = TILE_SIZE // (extent(rows, height) * extent(cols, width))
-    return Tiling(results, sources, (tile_planes, height, width), True)
+    return Tiling(results, sources, (tile_planes, height, width), staged=True)
 
 
 def launch_tiles(factory: KernelFactory, real: type, tiling: Tiling, *args: Any) -> None:
@@ -103,7 +106,7 @@ def find_tiles(
     plane, top, left = plane * planes, top * height, left * width
     planes = min(planes, whole[0] - plane)
     height, width = min(height, whole[1] - top), min(width, whole[2] - left)
-    results = Tile((plane, top, left), (planes, height, width), whole, False)
+    results = Tile((plane, top, left), (planes, height, width), whole, staged=False)
 
     top, bottom = sources_of(rows, top)[0], sources_of(rows, top + height - 1)[1]
     left, right = sources_of(cols, left)[0], sources_of(cols, left + width - 1)[1]

@@ -1,8 +1,8 @@
 """The PTX instructions that tensor cores need and Numba lacks, as inline assembly. All need sm_80.
 
-Each intrinsic here is one instruction, described under its name in NVIDIA's "PTX ISA". Kernels use
-them through `tensor_cores.py`, which explains fragments. A register holds two neighbouring 16-bit
-elements, so fragment[r, c] and fragment[r, c + 1] travel together, and `c` is always even.
+Each intrinsic here is one instruction, described under its name in NVIDIA's "PTX ISA". Fragments
+are explained in `tensor_cores.py`. A register holds two neighbouring 16-bit elements, so
+fragment[r, c] and fragment[r, c + 1] travel together, and `c` is always even.
 """
 
 from typing import Any
@@ -92,7 +92,7 @@ def mul_rn(typing_context: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def cp_async(typing_context: Any, tile: Any, to: Any, x: Any, offset: Any, exists: Any) -> Any:
-    """Start to copy 16 bytes from x[offset:] to offset `to` in `tile`: zeros, unless they exist."""
+    """Start to copy 16 bytes from x[offset:] to offset `to` in `tile`, or zeros if not `exists`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         target = _shared_address(context, builder, tile, *args[0:2])

@@ -8,8 +8,8 @@ of 3 it is this:
     query 1   x x x . .
     query 2   . x x x .
 
-A band takes three numbers, and no memory. A mask is an array. It is read where it lies, with a
-stride of 0 along an axis over which it is broadcast.
+Three numbers describe a band, so it needs no array. A mask is an array, and is never expanded.
+Along an axis over which it is broadcast, it is read with a stride of 0.
 """
 
 from functools import cache

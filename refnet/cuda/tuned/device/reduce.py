@@ -74,12 +74,12 @@ def group_reduce(value: Real, combine: Combine, identity: Real, row: Row) -> Rea
 
 @device_function
 def group_sum(value: Real, row: Row) -> Real:
-    return group_reduce(value, add, 0.0, row)
+    return group_reduce(value, add, identity=0.0, row=row)
 
 
 @device_function
 def group_max(value: Real, row: Row) -> Real:
-    return group_reduce(value, maximum, -math.inf, row)
+    return group_reduce(value, maximum, identity=-math.inf, row=row)
 
 
 @device_function

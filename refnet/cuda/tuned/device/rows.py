@@ -71,14 +71,14 @@ def other_row(row: Row, number: int, rows: int) -> Row:
 
 @device_function
 def row_at(row: Row, number: int) -> Row:
-    """The same columns of row `number` of any matrix as wide. An idle group stays idle."""
-    return other_row(row, number, number + 1 if row.exists else 0)
+    """The same columns of row `number` in any matrix of the same width. Idle groups stay idle."""
+    return other_row(row, number, rows=number + 1 if row.exists else 0)
 
 
 @device_function
 def broadcast_row(row: Row) -> Row:
     """The same columns of an `(n,)` array that is broadcast to all rows, such as a weight."""
-    return other_row(row, 0, 1 if row.exists else 0)
+    return other_row(row, number=0, rows=1 if row.exists else 0)
 
 
 @device_function
@@ -93,7 +93,7 @@ def column_of(values: Registers, row: Row, tile: int, k: int) -> int:
 def in_bounds(values: Registers, row: Row, tile: int, k: int) -> bool_:
     """Whether values[k] holds a column of the row, and not padding."""
     # This is column_of(k) < n, rearranged so that only the last comparison depends on k.
-    remaining = row.n - column_of(values, row, tile, 0) if row.exists else 0
+    remaining = row.n - column_of(values, row, tile, k=0) if row.exists else 0
     limit = min((remaining + (1 << row.group_bits) - 1) >> row.group_bits, len(values))
     return int32(k & -row.vec_size) < int32(limit)
 
@@ -101,7 +101,7 @@ def in_bounds(values: Registers, row: Row, tile: int, k: int) -> bool_:
 @device_function
 def index_of_column(values: Registers, row: Row, tile: int, column: int) -> int32:
     """The k for which values[k] holds this column, or -1 if it is not in this fragment."""
-    distance = column - column_of(values, row, tile, 0)
+    distance = column - column_of(values, row, tile, k=0)
     k = ((distance >> row.group_bits) & -row.vec_size) + (distance & (row.vec_size - 1))
     found = 0 <= k < len(values) and column_of(values, row, tile, k) == column
     return int32(k if found else -1)
@@ -136,7 +136,7 @@ def store_row(y: Buffer, values: Registers, row: Row, tile: int) -> None:
 def load_weights(values: Registers, weight: Buffer, given: bool, row: Row, tile: int) -> None:
     """Load each column's weight, or 1 if none is given, with 0 past the row's end."""
     if given:
-        load_row(values, weight, broadcast_row(row), tile, 0)
+        load_row(values, weight, broadcast_row(row), tile, padding=0)
     else:
         for k in range(len(values)):
             values[k] = in_bounds(values, row, tile, k)

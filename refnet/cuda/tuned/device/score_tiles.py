@@ -5,11 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32, int32, uint64
 
-from refnet.cuda.language import DeviceFunction, Real, Registers, cuda, device_function, math
+from refnet.cuda.language import (
+    DeviceFunction,
+    Real,
+    Registers,
+    cuda,
+    device_function,
+    math,
+    unrolled,
+)
 from refnet.cuda.runtime.arrays import DeviceArray
 from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
-from refnet.cuda.tuned.device.instructions import ex2, mul_rn
+from refnet.cuda.tuned.device.instructions import commit_copies, ex2, mul_rn, wait_for_copies
 from refnet.cuda.tuned.device.layout import ALL_LANES, WARP
 from refnet.cuda.tuned.device.masks import (
     Band,
@@ -21,24 +29,23 @@ from refnet.cuda.tuned.device.masks import (
     visible_keys,
 )
 from refnet.cuda.tuned.device.tensor_cores import (
-    Matrix,
-    Tile,
     clear,
     column_of,
-    commit_copies,
     has_tensor_cores,
     load_fragment,
     multiply,
     row_of,
-    unrolled,
-    wait_for_copies,
 )
+from refnet.cuda.tuned.device.tiles import Matrix, Tile, copy_tile
 
 TILE = 64  # the rows that a block takes
 WARP_ROWS = 16  # and those that a warp takes, which is the height of one mma
 THREADS = TILE // WARP_ROWS * WARP
 WIDTHS = (64, 128)  # a head is padded to the first of these that holds it
-BACKWARD_STEPS = {64: 32, 128: 16}  # by width: more rows would not fit the registers, or 48 KB
+# The rows that the backward kernels take at a time, for each width. More would not fit in the
+# registers, or in 48 KB of shared memory.
+BACKWARD_STEPS = {64: 32, 128: 16}
+NONE_PENDING = 0  # `wait_for_copies` leaves this many groups of copies unfinished.
 
 # A running maximum starts finite, because a fully masked tile would give -inf - -inf = NaN.
 LOWEST = np.finfo(float32).min
@@ -115,10 +122,16 @@ def matrix_of(x: Buffer, head: int, rows: int, cols: int) -> Matrix:
 
 
 @device_function
+def copy_rows(tile: Tile, matrix: Matrix, top: int) -> None:
+    """Start to fill a tile with whole rows of a matrix, from row `top` on."""
+    copy_tile(tile, matrix, top, left=0, threads=THREADS)
+
+
+@device_function
 def finish_copies() -> None:
     """After this every tile has arrived, and no warp is still reading what it read before."""
     commit_copies()
-    wait_for_copies(0)
+    wait_for_copies(NONE_PENDING)
     cuda.syncthreads()
 
 
@@ -128,8 +141,8 @@ def times_transposed(acc: Registers, a_tile: Tile, top: int, b_tile: Tile) -> No
     a = cuda.local.array((2, 4), a_tile.dtype)  # 16 × 16 at a time, to spare the registers
     clear(acc)
     for k in unrolled(a_tile.shape[1] // 16):
-        load_fragment(a, a_tile, top, 16 * k, False)
-        multiply(acc, a, b_tile, 16 * k, 0, True)
+        load_fragment(a, a_tile, top=top, left=16 * k, transposed=False)
+        multiply(acc, a, b_tile, top=16 * k, left=0, transposed=True)
 
 
 @device_function
@@ -149,7 +162,8 @@ def scale_and_mask(
     """
     for r in unrolled(2):
         for c in unrolled(scores.shape[1]):
-            # Were this fused with subtracting the maximum, the largest score would not give 0.
+            # mul_rn rounds the product. If the compiler fused it with the later subtraction of the
+            # maximum, which was rounded, the largest score minus itself would not be exactly 0.
             scores[r, c] = mul_rn(scores[r, c], problem.factor)
 
         row = top + row_of(r)
@@ -179,7 +193,7 @@ def _visible_columns(problem: Problem, row: int, transposed: bool) -> tuple[int,
 
 @device_function
 def exp(x: Real) -> Real:
-    """In two instructions. math.exp takes several more, for digits that 16 bits cannot hold."""
+    """e to the power x in two instructions. math.exp takes several more, for needless digits."""
     return ex2(x * LOG2_E)
 
 
@@ -223,7 +237,7 @@ def sum_across_lanes(my_sum: Real) -> Real:
 def write_statistics(
     lse: Buffer, residue: Buffer, queries: int, head: int, query: int, row_max: Real, sum_exp: Real
 ) -> None:
-    """The first of the four lanes that share a row writes them."""
+    """Write a query's lse and residue, from the first of the four lanes that share its row."""
     if query < queries and cuda.threadIdx.x % 4 == 0:
         at, log_sum = uint64(head * queries + query), math.log(sum_exp)
         my_lse = row_max + log_sum

@@ -21,34 +21,12 @@ from numpy import float32, uint64
 
 from refnet.cuda.language import Registers, cuda, device_function, store_vector, unrolled
 from refnet.cuda.runtime.choice import current_executor
-from refnet.cuda.tuned.device.instructions import (
-    commit_copies,
-    cvt_pair,
-    ldmatrix,
-    ldmatrix_trans,
-    mma,
-    wait_for_copies,
-)
+from refnet.cuda.tuned.device.instructions import cvt_pair, ldmatrix, ldmatrix_trans, mma
 from refnet.cuda.tuned.device.layout import WARP
-from refnet.cuda.tuned.device.tiles import Matrix, Tile, copy_tile, swizzled
+from refnet.cuda.tuned.device.tiles import Matrix, Tile, swizzled
 
-__all__ = [
-    "Matrix",
-    "Tile",
-    "clear",
-    "column_of",
-    "commit_copies",
-    "copy_tile",
-    "fragment_shape",
-    "has_tensor_cores",
-    "load_fragment",
-    "multiply",
-    "round_fragment",
-    "row_of",
-    "store_fragment",
-    "unrolled",
-    "wait_for_copies",
-]
+# Where a 16 × 16 matrix starts in its fragment, and where each of its two halves does.
+ORIGIN, LEFT_HALF, RIGHT_HALF = (0, 0), (0, 0), (0, 2)
 
 
 def has_tensor_cores(dtype: np.dtype) -> bool:
@@ -122,12 +100,12 @@ def multiply(
         for j in unrolled(acc.shape[1] // 4):
             offset = _ldmatrix_row(tile, top + 16 * k, left + 16 * j, transposed)
             if transposed:
-                ldmatrix(b, (0, 0), tile, offset)
+                ldmatrix(b, ORIGIN, tile, offset)
             else:
-                ldmatrix_trans(b, (0, 0), tile, offset)
+                ldmatrix_trans(b, ORIGIN, tile, offset)
             for i in unrolled(acc.shape[0] // 2):
-                mma(acc, (2 * i, 4 * j), a, (2 * i, 4 * k), b, (0, 0))
-                mma(acc, (2 * i, 4 * j + 2), a, (2 * i, 4 * k), b, (0, 2))
+                mma(acc, (2 * i, 4 * j), a, (2 * i, 4 * k), b, LEFT_HALF)
+                mma(acc, (2 * i, 4 * j + 2), a, (2 * i, 4 * k), b, RIGHT_HALF)
 
 
 @device_function

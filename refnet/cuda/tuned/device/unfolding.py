@@ -68,6 +68,7 @@ def locate(along: Axis, index: int, width: int) -> Position:
 
 @device_function
 def keep(positions: Registers, i: int, position: Position) -> None:
+    """positions[i] = position. A local array cannot hold tuples, so each takes a row of three."""
     positions[i, 0], positions[i, 1], positions[i, 2] = position
 
 

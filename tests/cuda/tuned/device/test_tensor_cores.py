@@ -6,23 +6,20 @@ import numpy as np
 import pytest
 
 from refnet._util.dtypes import as_dtype
-from refnet.cuda.language import cuda
+from refnet.cuda.language import cuda, unrolled
 from refnet.cuda.runtime.arrays import empty, to_device
 from refnet.cuda.runtime.launch import launch
+from refnet.cuda.tuned.device.instructions import commit_copies, wait_for_copies
 from refnet.cuda.tuned.device.tensor_cores import (
-    Matrix,
     clear,
-    commit_copies,
-    copy_tile,
     fragment_shape,
     has_tensor_cores,
     load_fragment,
     multiply,
     round_fragment,
     store_fragment,
-    unrolled,
-    wait_for_copies,
 )
+from refnet.cuda.tuned.device.tiles import Matrix, copy_tile
 from refnet.emulator import profile
 
 pytestmark = pytest.mark.skipif(
@@ -38,9 +35,9 @@ def chain_kernel(width):
     @cuda.jit
     def kernel(q, k, v, y, rows, cols):
         tiles = cuda.shared.array(tiles_shape, q.dtype, alignment=16)
-        copy_tile(tiles[0], Matrix(q, 0, rows, cols), 0, 0, 32)
-        copy_tile(tiles[1], Matrix(k, 0, rows, cols), 0, 0, 32)
-        copy_tile(tiles[2], Matrix(v, 0, rows, cols), 0, 0, 32)
+        copy_tile(tiles[0], Matrix(q, 0, rows, cols), top=0, left=0, threads=32)
+        copy_tile(tiles[1], Matrix(k, 0, rows, cols), top=0, left=0, threads=32)
+        copy_tile(tiles[2], Matrix(v, 0, rows, cols), top=0, left=0, threads=32)
         commit_copies()
         wait_for_copies(0)
         cuda.syncthreads()
@@ -49,11 +46,11 @@ def chain_kernel(width):
         scores, rounded = cuda.local.array(square, np.float32), cuda.local.array(square, q.dtype)
         clear(scores)
         clear(my_y)
-        load_fragment(my_q, tiles[0], 0, 0, False)
-        multiply(scores, my_q, tiles[1], 0, 0, True)
+        load_fragment(my_q, tiles[0], top=0, left=0, transposed=False)
+        multiply(scores, my_q, tiles[1], top=0, left=0, transposed=True)
         round_fragment(rounded, scores)
-        multiply(my_y, rounded, tiles[2], 0, 0, False)
-        store_fragment(my_y, Matrix(y, 0, rows, cols), 0, 0)
+        multiply(my_y, rounded, tiles[2], top=0, left=0, transposed=False)
+        store_fragment(my_y, Matrix(y, 0, rows, cols), top=0, left=0)
 
     return kernel
 
@@ -83,7 +80,7 @@ def kernel_with_a_long_loop(loop):
         values = cuda.local.array(64, np.float32)
         for i in unrolled(64):
             values[i] = x[i]
-        for i in loop(64):  # Past 255 instructions, Python begins a loop with one more.
+        for i in loop(64):  # Python compiles a loop of over 255 instructions differently.
             a, b = values[(i + 1) % 64], values[(i + 7) % 64]
             a, b = a * x[i] + b * y[i], b * x[i + 1] - a * y[i + 1]
             a, b = a * x[i + 2] + b * y[i + 2], b * x[i + 3] - a * y[i + 3]
