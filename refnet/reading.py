@@ -12,6 +12,8 @@ from refnet.core.registry import LAYERS
 from refnet.core.tape import play_backward
 
 PACKAGE = Path(__file__).parent
+SIDES = ("cpu", "cuda/tuned")
+MATRIX_PRODUCTS = ("implicit_gemm", "tensor_core_matmul")  # NumPy's version of both is `@`.
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,7 @@ class Listing:
     """Columns of code. It is highlighted in a notebook, and plain when printed."""
 
     headings: tuple[str, ...]
-    rows: tuple[tuple[str, ...], ...]  # each starts level in all the columns
+    rows: tuple[tuple[str, ...], ...]  # A row's cells start on the same line.
 
     def __repr__(self) -> str:
         lines = [
@@ -53,8 +55,8 @@ class Listing:
 def side_by_side(name: str, *functions: str) -> Listing:
     """A layer's NumPy and CUDA source in two columns: all of it, or only the named `functions`.
 
-    `name` is a registry name, or a file of refnet/cpu such as "matmul". A composite is written
-    once, and has one column. So has "tensor_core_matmul", a second kernel for the same formula.
+    `name` is a layer's registry name, or an operation such as "matmul". A composite layer is
+    written once, and has one column. So have "implicit_gemm" and "tensor_core_matmul".
     """
     paths = _files_of(name)
     sources = [path.read_text("utf-8") for path in paths]
@@ -66,7 +68,7 @@ def side_by_side(name: str, *functions: str) -> Listing:
         columns = [_split_at(source, public) for source in sources]
         return Listing(headings, tuple(zip(*columns, strict=True)))
 
-    if len(paths) == 1 and name in LAYERS:  # with no backward pass, a composite has the tape's
+    if len(paths) == 1 and name in LAYERS:  # A composite's default backward pass is the tape's.
         definitions[0].setdefault("backward", inspect.getsource(play_backward).rstrip())
     known = list(dict.fromkeys(function for found in definitions for function in found))
     for function in functions:
@@ -78,16 +80,16 @@ def side_by_side(name: str, *functions: str) -> Listing:
 
 
 def _files_of(name: str) -> list[Path]:
-    files = {path.stem: path.name for path in PACKAGE.glob("cpu/[a-z]*.py")}
-    del files["primitives"]
-    files |= {path.stem: path.name for path in PACKAGE.glob("cuda/tuned/[a-z]*.py")}
+    # An operation has a file on both sides. A file on one side alone holds helpers.
+    numpy, cuda = ({path.stem for path in PACKAGE.glob(f"{side}/[a-z]*.py")} for side in SIDES)
+    files = {stem: f"{stem}.py" for stem in (*(numpy & cuda), *MATRIX_PRODUCTS)}
     for layer, cls in LAYERS.items():
         if cls.__module__.startswith("refnet."):
             files[layer] = Path(inspect.getfile(cls)).name
     if name not in files:
         expected = f"one of {', '.join(sorted(files))}"
         raise ValueError(f"side_by_side: name is {name!r}; expected {expected}")
-    twins = [PACKAGE / side / files[name] for side in ("cpu", "cuda/tuned")]
+    twins = [PACKAGE / side / files[name] for side in SIDES]
     return [path for path in twins if path.exists()] or [Path(inspect.getfile(LAYERS[name]))]
 
 

@@ -47,6 +47,15 @@ def test_in_a_terminal(columns, level):
     assert bool(re.search("def softmax_forward.*def softmax_forward", shown)) == level
 
 
+@pytest.mark.parametrize("helpers", ["convert", "sorting", "primitives", "moments", "rows"])
+def test_only_operations_are_listed(helpers):
+    with pytest.raises(ValueError, match="expected one of") as error:
+        refnet.side_by_side(helpers)
+    listed = str(error.value).partition("expected one of ")[2].split(", ")
+    assert helpers not in listed
+    assert {*BUILT_IN, "matmul", "implicit_gemm", "flash_attention"} <= set(listed)
+
+
 def test_an_unknown_name():
     done = command("show", "../layers/base")
     assert (done.exit_code, "expected one of arithmetic," in done.output) == (2, True)

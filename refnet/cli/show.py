@@ -12,7 +12,7 @@ MIN_WIDTH = 120  # any narrower, and nearly every line of two columns would wrap
 
 
 def show(
-    layer: Annotated[str, typer.Argument(help="A registry name, or a file such as matmul.")],
+    layer: Annotated[str, typer.Argument(help="A layer, or an operation such as matmul.")],
     functions: Annotated[
         list[str] | None, typer.Argument(metavar="[FUNCTION]...", help="Only these; all if none.")
     ] = None,

@@ -21,9 +21,9 @@ def attention_forward(
     v: Array,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: Array | None = None,
-    which_mask: Array | None = None,
+    window: int | None,
+    mask: Array | None,
+    which_mask: Array | None,
 ) -> tuple[Array, tuple[Array]]:
     """y = weights @ v, where weights = softmax(factor * q @ kᵀ + mask) over the keys.
 

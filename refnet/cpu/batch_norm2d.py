@@ -2,6 +2,13 @@
 
 import numpy as np
 
+from refnet.cpu.moments import (
+    nan_if_infinite,
+    reciprocal_root,
+    row_mean,
+    safe_scale,
+    scaled_sum_squares,
+)
 from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["batch_norm2d_backward", "batch_norm2d_forward"]
@@ -21,29 +28,33 @@ def batch_norm2d_forward(
     In training the mean and variance are the channel's own, and the running ones move towards
     them. Otherwise the running ones are used. As in layer norm, the mean is kept in two parts, so
     that a large one loses no digits: a first estimate, and the residue, which is its error.
+    A running variance that has overflowed is infinite, and using it gives NaN.
 
     x, y: (batch, channels, pixels). weight and bias may both be None. All else: (channels, 1).
     """
     running_mean, running_var = running
     if train:
         n = x.shape[0] * x.shape[2]
-        mean = _channel_sum(x) / n
+        mean = row_mean(_channels(x))
         centered = x - mean
-        residue = _channel_sum(centered) / n
+        residue = row_mean(_channels(centered))
         centered -= residue
-        sum_squares = _channel_sum(centered * centered)
-        variance = sum_squares / n
+        sum_squares, scale = scaled_sum_squares(_channels(centered), eps)
+        # The running variance estimates that of all the data, so it takes the unbiased one.
+        variance, unbiased = sum_squares / n, sum_squares / (n - 1)
         running_mean = (1 - momentum) * running_mean + momentum * (mean + residue)
-        # This one estimates the variance of all the data, so it is the unbiased one.
-        running_var = (1 - momentum) * running_var + momentum * (sum_squares / (n - 1))
+        running_var = (1 - momentum) * running_var + momentum * unbiased / scale / scale
     else:
-        mean, residue, variance = running_mean, np.zeros_like(running_mean), running_var
+        mean, residue = running_mean, np.zeros_like(running_mean)
         centered = x - mean
-    rstd = 1 / np.sqrt(variance + eps)
+        scale = safe_scale(running_var + eps)
+        variance = running_var * scale * scale
+    rstd = reciprocal_root(nan_if_infinite(variance), scale, eps)
 
     y = centered
-    y *= rstd if weight is None else rstd * weight
-    if bias is not None:
+    y *= rstd
+    if weight is not None:
+        y *= weight
         y += bias
     return y, (mean, residue, rstd), (running_mean, running_var)
 
@@ -60,16 +71,15 @@ def batch_norm2d_backward(
     """
     mean, residue, rstd = statistics
     x_hat = ((x - mean) - residue) * rstd
-    dbias, dweight = _channel_sum(dy), _channel_sum(dy * x_hat)
-    scale = rstd if weight is None else rstd * weight
-    if not train:
-        return scale * dy, dweight, dbias
+    dbias, dweight = row_sum(_channels(dy)), row_sum(_channels(dy * x_hat))
+    dx = dy
+    if train:
+        n = x.shape[0] * x.shape[2]
+        via_mean, via_variance = dbias / n, dweight / n
+        dx = dy - via_mean - x_hat * via_variance
+    return rstd * (dx if weight is None else weight * dx), dweight, dbias
 
-    n = x.shape[0] * x.shape[2]
-    via_mean, via_variance = dbias / n, dweight / n
-    return scale * (dy - via_mean - x_hat * via_variance), dweight, dbias
 
-
-def _channel_sum(x: Array) -> Array:
-    """The sum over the batch and the pixels, with shape (channels, 1)."""
-    return row_sum(x.swapaxes(0, 1).reshape(x.shape[1], -1))
+def _channels(x: Array) -> Array:
+    """Each channel as one row, which runs over the batch and the pixels."""
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1)

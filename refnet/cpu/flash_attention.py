@@ -1,7 +1,7 @@
 """FlashAttention-2 (Dao, 2023): attention that never holds more than one tile of its scores.
 
-It is the step between the formula in `attention.py` and the kernels. In NumPy the formula is the
-faster of the two, so that is what the layer runs on this back end.
+It is the step between the formula in `attention.py` and the kernels. Its loops are slow in NumPy,
+so on this back end the layer runs the formula, on the chunks of `chunked_attention.py`.
 """
 
 from collections.abc import Iterator
@@ -23,9 +23,9 @@ def flash_attention_forward(
     v: Array,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: Array | None = None,
-    which_mask: Array | None = None,
+    window: int | None,
+    mask: Array | None,
+    which_mask: Array | None,
 ) -> tuple[Array, tuple[Array, Array]]:
     """The y of `attention_forward`, from one tile of scores at a time (Algorithm 1 of the paper).
 
@@ -39,7 +39,7 @@ def flash_attention_forward(
     heads, queries, _ = q.shape
     y = np.zeros((heads, queries, v.shape[2]), q.dtype)
     lse, residue = np.zeros((2, heads, queries), q.dtype)
-    for head, first_query in product(range(heads), range(0, queries, TILE)):  # a block's work
+    for head, first_query in product(range(heads), range(0, queries, TILE)):  # one block each
         key_head, rows = head // (heads // len(k)), slice(first_query, first_query + TILE)
         my_mask = None if mask is None or which_mask is None else mask[which_mask[head]]
         tiles = _score_tiles(q[head], k[key_head], rows, factor, offset, window, my_mask)
@@ -47,8 +47,9 @@ def flash_attention_forward(
         # The maximum starts finite, because a fully masked tile would give -inf - -inf = NaN.
         my_y = y[head, rows]
         row_max = np.full((len(my_y), 1), np.finfo(q.dtype).min)
-        sum_exp = np.zeros_like(row_max)
-        for columns, scores in tiles:
+        sum_exp, sees_a_key = np.zeros_like(row_max), np.zeros(row_max.shape, bool)
+        for columns, scores, visible in tiles:
+            sees_a_key |= visible.any(axis=1, keepdims=True)
             # Online softmax: when the maximum rises, what has been summed is rescaled to match.
             new_max = np.maximum(row_max, scores.max(axis=1, keepdims=True))
             rescale, row_max = np.exp(row_max - new_max), new_max
@@ -56,6 +57,7 @@ def flash_attention_forward(
             sum_exp = rescale * sum_exp + weights.sum(axis=1, keepdims=True)
             my_y = rescale * my_y + weights @ v[key_head, columns]
 
+        sum_exp[sees_a_key & (sum_exp == 0)] = np.nan  # All its scores are -inf: an overflow.
         # The kernel rounds the weights to 16 bits, and so divides by `sum_rounded`, their own sum.
         y[head, rows] = np.where(sum_exp == 0, 0, my_y / sum_exp)
         my_lse = row_max + np.log(sum_exp)
@@ -74,9 +76,9 @@ def flash_attention_backward(
     residue: Array,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: Array | None = None,
-    which_mask: Array | None = None,
+    window: int | None,
+    mask: Array | None,
+    which_mask: Array | None,
 ) -> tuple[Array, ...]:
     """The gradients of `attention_backward`, with each tile of weights recomputed (Algorithm 2).
 
@@ -94,7 +96,7 @@ def flash_attention_backward(
         my_mask = None if mask is None or which_mask is None else mask[which_mask[head]]
         tiles = _score_tiles(q[head], k[key_head], rows, factor, offset, window, my_mask)
 
-        for columns, scores in tiles:
+        for columns, scores, _ in tiles:
             weights = np.exp(scores - lse[head, rows, None] - residue[head, rows, None])
             dweights = dy[head, rows] @ v[key_head, columns].T
             dscores = weights * (dweights - dot[head, rows, None])
@@ -113,8 +115,8 @@ def _score_tiles(
     offset: int | None,
     window: int | None,
     mask: Array | None,
-) -> Iterator[tuple[slice, Array]]:
-    """Each tile of keys that any of these queries sees, with its scaled and masked scores."""
+) -> Iterator[tuple[slice, Array, Array]]:
+    """Each tile of keys that any of these queries sees, its masked scores, and who sees which."""
     start, stop = visible_keys(np.arange(len(q))[rows, None], len(k), offset, window)
     for first_key in range(start.min(), stop.max(), TILE):
         columns = slice(first_key, first_key + TILE)
@@ -123,4 +125,4 @@ def _score_tiles(
         if mask is not None:
             entries = np.broadcast_to(mask, (len(q), len(k)))[rows, columns]
             scores, visible = apply_mask(scores, visible, entries)
-        yield columns, np.where(visible, scores, -np.inf)
+        yield columns, np.where(visible, scores, -np.inf), visible

@@ -1,7 +1,6 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016)."""
 
-import numpy as np
-
+from refnet.cpu.moments import nan_if_infinite, reciprocal_root, row_mean, scaled_sum_squares
 from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["layer_norm_backward", "layer_norm_forward"]
@@ -19,12 +18,12 @@ def layer_norm_forward(
     x, y: (rows, cols). weight, bias: (cols,), or both None. The statistics: (rows, 1).
     """
     cols = x.shape[1]
-    mean = row_sum(x) / cols
+    mean = row_mean(x)
     centered = x - mean
-    residue = row_sum(centered) / cols
+    residue = row_mean(centered)
     centered -= residue
-    sum_squares = row_sum(centered * centered)
-    rstd = 1 / np.sqrt(sum_squares / cols + eps)
+    sum_squares, scale = scaled_sum_squares(centered, eps)
+    rstd = reciprocal_root(nan_if_infinite(sum_squares / cols), scale, eps)
 
     y = centered * rstd
     if weight is not None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from refnet.cpu.moments import nan_if_infinite
 from refnet.cpu.primitives import Array
 
 __all__ = ["adam_step", "sgd_step"]
@@ -42,6 +43,7 @@ def adam_step(
     Both are moving averages that start at 0. Dividing by 1 - beta ** step is the bias correction.
     Weight decay is an L2 penalty, which joins the gradient and so is normalised with it. If it is
     decoupled, it shrinks the weight directly. That is AdamW (Loshchilov and Hutter, 2019).
+    A weight whose `square` has overflowed becomes NaN, and does not silently stop learning.
     """
     rates = (1 - betas[0], 1 - betas[1])
     corrections = (1 - betas[0] ** step, 1 - betas[1] ** step)
@@ -51,5 +53,6 @@ def adam_step(
         grad = grad + weight_decay * weight
     mean = betas[0] * mean + rates[0] * grad
     square = betas[1] * square + rates[1] * grad * grad
-    direction = (mean / corrections[0]) / (np.sqrt(square / corrections[1]) + eps)
+    root = np.sqrt(nan_if_infinite(square)) / corrections[1] ** 0.5
+    direction = (mean / corrections[0]) / (root + eps)
     return weight - lr * direction, mean, square

@@ -1,7 +1,6 @@
 """RMS normalisation (Zhang and Sennrich, 2019): layer norm without the mean and the bias."""
 
-import numpy as np
-
+from refnet.cpu.moments import reciprocal_root, scaled_sum_squares
 from refnet.cpu.primitives import Array, row_sum
 
 __all__ = ["rms_norm_backward", "rms_norm_forward"]
@@ -12,8 +11,8 @@ def rms_norm_forward(x: Array, weight: Array, eps: float) -> tuple[Array, tuple[
 
     x, y: (rows, cols). weight: (cols,). rrms: (rows, 1).
     """
-    sum_squares = row_sum(x * x)
-    rrms = 1 / np.sqrt(sum_squares / x.shape[1] + eps)
+    sum_squares, scale = scaled_sum_squares(x, eps)
+    rrms = reciprocal_root(sum_squares / x.shape[1], scale, eps)
     return x * rrms * weight, (rrms,)
 
 

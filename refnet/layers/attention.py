@@ -8,16 +8,18 @@ from refnet.core import checks
 from refnet.core.backends import CUDA, Tensor
 from refnet.core.caches import cache_type, check_cache
 from refnet.core.checks import Shape, error_message
+from refnet.core.inference import needs_cache
 from refnet.core.inputs import as_numbers, as_type_of
 from refnet.core.layer import Backward, Layer
 from refnet.core.registry import register
 from refnet.cpu.attention import attention_backward, attention_forward
+from refnet.cpu.chunked_attention import chunked_attention_forward
 from refnet.cpu.flash_attention import flash_attention_backward, flash_attention_forward
 
 
 @cache_type
 class AttentionCache(NamedTuple):
-    weights: Tensor  # (..., queries, keys); each query's add up to 1, unless it sees no key
+    weights: Tensor  # (..., queries, keys); each row adds up to 1, unless its query sees no key
     q: Tensor
     k: Tensor
     v: Tensor
@@ -37,7 +39,7 @@ class FlashAttentionCache(NamedTuple):
     """It holds no array of queries × keys. The backward pass recomputes the weights from lse."""
 
     lse: Tensor  # (..., queries): the log-sum-exp of each query's scores
-    residue: Tensor  # what rounding took from it
+    residue: Tensor  # lse's rounding error: the true value is lse + residue
     y: Tensor
     q: Tensor
     k: Tensor
@@ -47,7 +49,7 @@ class FlashAttentionCache(NamedTuple):
 
     @property
     def weights(self) -> Tensor:
-        """Computed anew each time, by the plain formula."""
+        """The weights are not stored, so the plain formula computes them each time."""
         q, k, v = map(_folded, (self.q, self.k, self.v))
         _, (weights,) = CUDA.run(attention_forward, q, k, v, *self.options)
         return weights.reshape(*self.lse.shape, k.shape[1])
@@ -68,9 +70,9 @@ class Attention(Layer):
 
     The mask broadcasts to (..., queries, keys). True means "may attend", and floats are added to
     the scores. A query that sees no key gives zeros.
-    """
 
-    window: int | None = None  # for a layer that was pickled before there were windows
+    `layer(q, k, v)` takes memory that is linear in the length. `forward` also keeps the weights.
+    """
 
     def __init__(
         self,
@@ -113,7 +115,12 @@ class Attention(Layer):
                 lse.reshape(shape[:-1]), residue, y.reshape(shape), q, k, v, mask, options
             )
         else:
-            y, (weights,) = self.backend.run(attention_forward, *arrays, *options)
+            keep_weights = needs_cache(self)
+            args = [*arrays, *options, keep_weights]
+            y, (weights,) = self.backend.run(chunked_attention_forward, *args)
+            if not keep_weights:  # This is `layer(q, k, v)`, which drops the cache unread.
+                return y.reshape(shape), None  # type: ignore[return-value]
+            assert weights is not None
             kept = weights.reshape(*shape[:-1], k.shape[-2]), q, k, v
             cache = AttentionCache(*kept) if mask is None else MaskedAttentionCache(*kept, mask)
         return y.reshape(shape), self._with_origin(cache)
@@ -144,7 +151,7 @@ class Attention(Layer):
         mask = as_numbers(self, "mask", value, self.backend)
         if mask.dtype in (np.dtype(bool), q.dtype):
             return self.backend.asarray(mask, mask.dtype)
-        if not is_float_type(mask.dtype):  # 0 and 1 could be meant either way
+        if not is_float_type(mask.dtype):  # 0 and 1 could be booleans, or terms to add.
             expected = 'booleans, with True for "may attend", or floats to add to the scores'
             raise TypeError(error_message(self, "mask", f"has dtype {mask.dtype}", expected))
         return self.backend.asarray(mask, compute_type(q.dtype))
@@ -156,7 +163,7 @@ class Attention(Layer):
         options = self._factor(q), offset, self.window and min(self.window, keys)
         if mask is None:
             return *options, None, None
-        # Heads that share a mask are given the same number, and not a copy each.
+        # The mask is not copied for each head. `which_mask` holds the index of each head's mask.
         mask = mask.reshape((1,) * (q.ndim - mask.ndim) + mask.shape)
         numbers = np.arange(math.prod(mask.shape[:-2])).reshape(mask.shape[:-2])
         which_mask = np.broadcast_to(numbers, q.shape[:-2]).ravel()
@@ -201,5 +208,5 @@ class Attention(Layer):
 
 
 def _folded(x: Tensor) -> Tensor:
-    """With all the leading axes as one axis of heads."""
+    """x with all its leading axes folded into one axis of heads."""
     return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])

@@ -139,5 +139,6 @@ class _Projection(Layer):
     def backward(self, dy: Tensor, cache: LinearCache) -> Backward:
         x, weight = cache
         rows = dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1])
-        dx, dweight, dbias = self.backend.run(linear_backward, *rows, weight, True)
+        has_bias = True
+        dx, dweight, dbias = self.backend.run(linear_backward, *rows, weight, has_bias)
         return (dx.reshape(x.shape), dweight, dbias), {}

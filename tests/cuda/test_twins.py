@@ -15,6 +15,7 @@ from refnet import cpu
 from refnet._util.dtypes import is_float_type
 from refnet.core.backends import CUDA
 from refnet.cpu import flash_attention
+from refnet.cpu.attention import attention_forward
 from refnet.cpu.matmul import matmul
 from refnet.cpu.tanh import tanh_forward
 from refnet.cuda import DeviceArray, to_device, tuned
@@ -31,7 +32,7 @@ def outline(package):
     """The arguments and docstring of each exported function, by file and name."""
     found = {}
     for path in (ROOT / package.__name__.replace(".", "/")).glob("[a-z]*.py"):
-        if path.stem in ("primitives", "convert", "sorting"):
+        if path.stem in ("primitives", "moments", "convert", "sorting"):  # These hold helpers.
             continue
         module = importlib.import_module(f"{package.__name__}.{path.stem}")
         for name in module.__all__:
@@ -141,7 +142,10 @@ def test_every_cuda_function_computes_in_kernels_alone(dtype, checked_functions)
         layer, inputs = example.build(dtype.name)
         train_one_step(layer, *inputs)
     square = to_device(np.ones((2, 2), dtype))
-    CUDA.run(matmul, square, square)  # The layers reach this only through other functions.
+    # The layers reach these two only through other functions.
+    CUDA.run(matmul, square, square)
+    no_offset_window_or_mask = [None] * 4
+    CUDA.run(attention_forward, *[square.reshape(1, 2, 2)] * 3, 1.0, *no_offset_window_or_mask)
     if has_tensor_cores(dtype):  # Narrow heads take flash attention, and wide ones the formula.
         train_one_step(refnet.Attention(), *[np.ones((2, 129), dtype)] * 3)
     unused = set() if has_tensor_cores(dtype) else set(flash_attention.__all__)

@@ -1,9 +1,12 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import refnet
+from refnet.cpu import chunked_attention
+from refnet.cuda.runtime.choice import current_executor
 from tests.helpers import assert_close, f32, item, run
 
 
@@ -138,3 +141,100 @@ def test_a_mask_goes_through_a_tape(device):
 
     y, (dx, dmask), _ = run(Masked().on(device), column([1, 2]), np.array([False, True]))
     assert (y.ravel().tolist(), dx.ravel().tolist(), dmask) == ([2, 2], [0, 2], None)
+
+
+# Long sequences, which are taken in chunks of queries
+
+
+def by_the_formula(q, k, v, visible):
+    k, v = (np.repeat(x, len(q) // len(k), axis=0) for x in (k, v))
+    terms = np.exp(q.astype(np.float64) @ k.mT / np.sqrt(q.shape[-1])) * visible
+    weights = terms / np.maximum(terms.sum(axis=-1, keepdims=True), 1e-300)
+    return weights @ v, weights
+
+
+@pytest.mark.parametrize(
+    ("offset", "window", "mask_shape"),
+    [
+        (None, None, (4, 9, 7)),
+        (0, None, (9, 1)),
+        (0, 2, (7,)),
+        (-5, 3, None),  # The whole first chunk sees no key.
+        (3, 2, (9, 7)),  # The last windows stop at the last key.
+    ],
+)
+def test_chunks_give_the_formula_and_a_call_gives_the_same_bits(
+    offset, window, mask_shape, device, rng, monkeypatch
+):
+    folder = "cpu" if device == "cpu" else "cuda.tuned"
+    monkeypatch.setattr(f"refnet.{folder}.chunked_attention.CHUNK", 4)
+    q, k, v = (f32(rng.normal(size=shape)) for shape in [(4, 9, 3), (2, 7, 3), (2, 7, 5)])
+    mask = None if mask_shape is None else rng.random(mask_shape) < 0.7
+    visible = np.ones((9, 7), bool)
+    if offset is not None:
+        for query, row in enumerate(visible):
+            seen = [key for key in range(7) if key <= query + offset][-(window or 7) :]
+            row[:] = np.isin(range(7), seen)
+
+    layer = refnet.Attention(offset is not None, query_offset=offset or 0, window=window).on(device)
+    y, cache = layer.forward(q, k, v, mask)
+    expected, weights = by_the_formula(q, k, v, visible if mask is None else visible & mask)
+    assert_close(y, expected, atol=1e-6)
+    assert_close(cache.weights, weights)
+    np.testing.assert_array_equal(layer(q, k, v, mask), y)
+
+
+def test_chunks_do_not_hide_a_nan_that_the_formula_would_spread():
+    x = np.ones((200, 1), np.float32)
+    v = np.vstack([x[1:], f32([[np.nan]])])
+    assert np.isnan(refnet.Attention(causal=True)(x, x, v)).all()
+
+
+def peak_bytes(layer, length):
+    inputs = [np.ones((1, length, 8), np.float32)] * 3
+    tracemalloc.start()
+    try:
+        layer(*inputs)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        refnet.Attention(causal=True, window=16),
+        refnet.Attention(causal=True),
+        refnet.Attention(),
+        refnet.MultiheadAttention(8, 2, causal=True),
+        refnet.InterpretableMultiHeadAttention(8, 2, causal=True),
+    ],
+    ids=repr,
+)
+def test_a_call_takes_memory_linear_in_the_length(layer):
+    assert peak_bytes(layer, 2560) <= 11 * peak_bytes(layer, 256)
+
+
+def test_a_window_takes_work_linear_in_the_length(monkeypatch):
+    scores, formula = [], chunked_attention.attention_forward
+
+    def counting(q, k, *others):
+        scores.append(q.shape[1] * k.shape[1])
+        return formula(q, k, *others)
+
+    monkeypatch.setattr(chunked_attention, "attention_forward", counting)
+    refnet.Attention(causal=True, window=16)(*[np.ones((2560, 8), np.float32)] * 3)
+    assert 2560 * 16 <= sum(scores) <= 2560 * (16 + chunked_attention.CHUNK)
+
+
+def test_a_call_on_cuda_makes_no_array_of_queries_by_keys(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(current_executor(), "launch", lambda *call: None)
+    allocate = current_executor().allocate
+    monkeypatch.setattr(
+        current_executor(),
+        "allocate",
+        lambda size, dtype: sizes.append(size) or allocate(size, dtype),
+    )
+    refnet.Attention(causal=True).on("cuda")(*[np.ones((2560, 8), np.float32)] * 3)
+    assert max(sizes) == 256 * 2560

@@ -33,9 +33,9 @@ def attention_forward(
     v: DeviceArray,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: DeviceArray | None = None,
-    which_mask: DeviceArray | None = None,
+    window: int | None,
+    mask: DeviceArray | None,
+    which_mask: DeviceArray | None,
 ) -> tuple[DeviceArray, tuple[DeviceArray]]:
     """y = weights @ v, where weights = softmax(factor * q @ kᵀ + mask) over the keys.
 

@@ -7,12 +7,20 @@ A kernel cannot take None, so without a weight and bias it gets placeholders, an
 
 from functools import cache
 
-from refnet.cuda.language import Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.channels import Image, load_channel, plan_channels, store_channel
 from refnet.cuda.tuned.device.layout import MAX_THREADS, Layout
-from refnet.cuda.tuned.device.reduce import group_sum, row_sum, thread_sum
+from refnet.cuda.tuned.device.moments import (
+    any_row_in_warp,
+    is_finite,
+    nan_if_infinite,
+    reciprocal_root,
+    row_mean,
+    safe_scale,
+)
+from refnet.cuda.tuned.device.reduce import group_sum, thread_sum
 from refnet.cuda.tuned.device.rows import Row, find_row, in_bounds, read_scalar, write_scalar
 
 __all__ = ["batch_norm2d_backward", "batch_norm2d_forward"]
@@ -35,6 +43,7 @@ def batch_norm2d_forward(
     In training the mean and variance are the channel's own, and the running ones move towards
     them. Otherwise the running ones are used. As in layer norm, the mean is kept in two parts, so
     that a large one loses no digits: a first estimate, and the residue, which is its error.
+    A running variance that has overflowed is infinite, and using it gives NaN.
 
     x, y: (batch, channels, pixels). weight and bias may both be None. All else: (channels, 1).
     """
@@ -45,7 +54,8 @@ def batch_norm2d_forward(
     inputs = (x, x.shape[1:], *((weight, bias) if affine else (x, x)), affine, running)
     # Only without sums can several groups share a channel.
     splits = 1 if train else plan.useful_splits
-    plan.launch(_forward, *inputs, eps, momentum, train, y, statistics, updated, splits=splits)
+    options = (eps, eps**0.5, momentum, train)
+    plan.launch(_forward, *inputs, *options, y, statistics, updated, splits=splits)
     return y, statistics, updated
 
 
@@ -61,6 +71,7 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         affine: bool,
         running: Running,
         eps: Real,
+        root_eps: Real,
         momentum: Real,
         train: bool,
         y: Buffer,
@@ -69,31 +80,43 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
     ) -> None:
         row, zero = find_row(layout, vec_size), real(0)
         values = cuda.local.array(per_thread, real)
-        running_mean = read_scalar(running[0], row, zero)
-        running_var = read_scalar(running[1], row, zero)
-        mean, residue, variance = running_mean, zero, running_var
         if train:
             n, kept = real(row.n), real(1) - momentum
             mean, residue, sum_squares = _moments(values, x, image, row)
+            scale = safe_scale(sum_squares / n + eps)
+            if any_row_in_warp(scale != real(1), row):
+                scaled = _scaled_sum_squares(values, x, image, mean, residue, scale, row)
+                sum_squares = sum_squares if scale == real(1) else scaled
             variance, unbiased = sum_squares / n, sum_squares / (n - real(1))
+            running_mean, running_var = _read_running(running, row, zero)
             write_scalar(updated[0], row, kept * running_mean + momentum * (mean + residue))
-            write_scalar(updated[1], row, kept * running_var + momentum * unbiased)
-        rstd = real(1) / math.sqrt(variance + eps)
+            write_scalar(updated[1], row, kept * running_var + momentum * unbiased / scale / scale)
+        else:
+            mean, running_var = _read_running(running, row, zero)
+            residue, scale = zero, safe_scale(running_var + eps)
+            variance = running_var * scale * scale
+        rstd = reciprocal_root(nan_if_infinite(variance), scale, eps, root_eps)
         if cuda.blockIdx.y == 0:
             write_scalar(statistics[0], row, mean)
             write_scalar(statistics[1], row, residue)
             write_scalar(statistics[2], row, rstd)
 
-        scale = rstd * read_scalar(weight, row, zero) if affine else rstd
-        shift = read_scalar(bias, row, zero) if affine else zero
+        my_weight = read_scalar(weight, row, zero) if affine else real(1)
+        my_bias = read_scalar(bias, row, zero) if affine else zero
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
             if row.tiles > 1 or not train:  # Otherwise the channel is still in the registers.
                 load_channel(values, x, image, row, tile)
             for k in range(per_thread):
-                values[k] = ((values[k] - mean) - residue) * scale + shift
+                values[k] = ((values[k] - mean) - residue) * rstd * my_weight + my_bias
             store_channel(y, values, image, row, tile)
 
     return batch_norm2d_forward_kernel
+
+
+@device_function
+def _read_running(running: Running, row: Row, zero: Real) -> tuple[Real, Real]:
+    """In training these are read only after the sums, which need all the registers."""
+    return read_scalar(running[0], row, zero), read_scalar(running[1], row, zero)
 
 
 @device_function
@@ -105,7 +128,7 @@ def _moments(values: Registers, x: Buffer, image: Image, row: Row) -> tuple[Real
     """
     real = values.dtype.type
     load_channel(values, x, image, row, tile=0)
-    mean = row_sum(values, row) / real(min(row.n, len(values) << row.group_bits))
+    mean = row_mean(values, real(min(row.n, len(values) << row.group_bits)), row)
 
     my_count, my_residue, my_sum_squares = real(0), real(0), real(0)
     for tile in range(row.tiles):
@@ -119,8 +142,26 @@ def _moments(values: Registers, x: Buffer, image: Image, row: Row) -> tuple[Real
                 my_residue += delta / my_count
                 my_sum_squares += delta * (centered - my_residue)
     residue = group_sum(my_count * my_residue, row) / real(row.n)
+    if any_row_in_warp(not is_finite(residue), row):  # as in `row_mean`
+        divided_first = group_sum(my_count / real(row.n) * my_residue, row)
+        residue = residue if is_finite(residue) else divided_first
     delta = my_residue - residue
     return mean, residue, group_sum(my_sum_squares + my_count * delta * delta, row)
+
+
+@device_function
+def _scaled_sum_squares(
+    values: Registers, x: Buffer, image: Image, mean: Real, residue: Real, scale: Real, row: Row
+) -> Real:
+    """Read a channel again, for the sum of squares of its centred values times `scale`."""
+    my_sum_squares = type(scale)(0)
+    for tile in range(row.tiles):
+        load_channel(values, x, image, row, tile)
+        for k in range(len(values)):
+            if in_bounds(values, row, tile, k):
+                scaled = ((values[k] - mean) - residue) * scale
+                my_sum_squares += scaled * scaled
+    return group_sum(my_sum_squares, row)
 
 
 def batch_norm2d_backward(
@@ -166,7 +207,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         mean = read_scalar(statistics[0], row, zero)
         residue = read_scalar(statistics[1], row, zero)
         rstd = read_scalar(statistics[2], row, zero)
-        scale = rstd * read_scalar(weight, row, zero) if affine else rstd
+        my_weight = read_scalar(weight, row, zero) if affine else real(1)
 
         my_dweight, my_dbias = zero, zero
         for tile in range(row.tiles):
@@ -179,7 +220,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                     my_dweight += my_dy[k] * x_hat
             if not train:  # dx need not wait for the sums.
                 for k in range(per_thread):
-                    my_dy[k] *= scale
+                    my_dy[k] = rstd * (my_weight * my_dy[k])
                 store_channel(dx, my_dy, image, row, tile)
         dweight_sum, dbias_sum = group_sum(my_dweight, row), group_sum(my_dbias, row)
         write_scalar(dweight, row, dweight_sum)
@@ -194,7 +235,7 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
                 load_channel(my_x, x, image, row, tile)
             for k in range(per_thread):
                 x_hat = ((my_x[k] - mean) - residue) * rstd
-                my_dy[k] = scale * (my_dy[k] - via_mean - x_hat * via_variance)
+                my_dy[k] = rstd * (my_weight * (my_dy[k] - via_mean - x_hat * via_variance))
             store_channel(dx, my_dy, image, row, tile)
 
     return batch_norm2d_backward_kernel

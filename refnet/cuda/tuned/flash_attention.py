@@ -8,7 +8,7 @@ registers. A name that starts with `my_` holds a lane's fragment of what its war
 
 from functools import cache
 
-from numpy import float16, float32
+from numpy import float16, float32, nan
 
 from refnet.compiler.notices import slow_to_compile
 from refnet.cuda.language import DeviceFunction, Real, cuda, unrolled
@@ -37,6 +37,7 @@ from refnet.cuda.tuned.device.score_tiles import (
     read_statistics,
     scale_and_mask,
     scale_row,
+    sees_a_key,
     sum_across_lanes,
     times_transposed,
     write_statistics,
@@ -60,9 +61,9 @@ def flash_attention_forward(
     v: DeviceArray,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: DeviceArray | None = None,
-    which_mask: DeviceArray | None = None,
+    window: int | None,
+    mask: DeviceArray | None,
+    which_mask: DeviceArray | None,
 ) -> tuple[DeviceArray, tuple[DeviceArray, DeviceArray]]:
     """The y of `attention_forward`, from one tile of scores at a time (Algorithm 1 of the paper).
 
@@ -155,9 +156,12 @@ def _forward(width: int, read_mask: DeviceFunction) -> Kernel:
         # Lines 12 to 15: divide by the whole sum, and store y and the log-sum-exp. The paper
         # divides by sum_exp. With the rounded weights' own sum, much of their error cancels.
         for r in unrolled(2):
+            query = top + row_of(r)
             total, divisor = sum_across_lanes(sum_exp[r]), sum_across_lanes(sum_rounded[r])
+            if total == 0 and sees_a_key(problem, read_mask, mask, head, query):
+                total = divisor = float32(nan)  # All its scores are -inf, as after an overflow.
             scale_row(my_y, r, float32(0) if divisor == 0 else float32(1) / divisor)
-            write_statistics(lse, residue, queries, head, top + row_of(r), row_max[r], total)
+            write_statistics(lse, residue, queries, head, query, row_max[r], total)
         store_fragment(my_y, matrix_of(y, head, queries, values), top=top, left=0)
 
     return flash_attention_forward_kernel
@@ -173,9 +177,9 @@ def flash_attention_backward(
     residue: DeviceArray,
     factor: float,
     offset: int | None,
-    window: int | None = None,
-    mask: DeviceArray | None = None,
-    which_mask: DeviceArray | None = None,
+    window: int | None,
+    mask: DeviceArray | None,
+    which_mask: DeviceArray | None,
 ) -> tuple[DeviceArray, ...]:
     """The gradients of `attention_backward`, with each tile of weights recomputed (Algorithm 2).
 

@@ -5,7 +5,7 @@ A kernel cannot take None, so without a weight and bias it gets placeholders, an
 
 from functools import cache
 
-from refnet.cuda.language import Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import ceil_div
@@ -16,6 +16,14 @@ from refnet.cuda.tuned.device.layout import (
     Layout,
     RowPlan,
     plan_rows,
+)
+from refnet.cuda.tuned.device.moments import (
+    any_row_in_warp,
+    nan_if_infinite,
+    reciprocal_root,
+    row_mean,
+    safe_scale,
+    thread_sum_squares,
 )
 from refnet.cuda.tuned.device.reduce import group_sum, row_sum, thread_dot, thread_sum
 from refnet.cuda.tuned.device.rows import (
@@ -57,7 +65,8 @@ def layer_norm_forward(
     statistics = (mean, empty_like(mean), empty_like(mean))
     affine = weight is not None
     factory = _forward_streamed if plan.streamed else _forward_in_registers
-    plan.launch(factory, x, *((weight, bias) if affine else (x, x)), affine, eps, y, statistics)
+    inputs = (x, *((weight, bias) if affine else (x, x)), affine, eps, eps**0.5)
+    plan.launch(factory, *inputs, y, statistics)
     return y, statistics
 
 
@@ -71,6 +80,7 @@ def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
         bias: Buffer,
         affine: bool,
         eps: Real,
+        root_eps: Real,
         y: Buffer,
         statistics: Statistics,
     ) -> None:
@@ -80,7 +90,11 @@ def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         cols = real(row.n)
         mean, residue, sum_squares = _center(values, cols, row, tile=0)
-        rstd = real(1) / math.sqrt(sum_squares / cols + eps)
+        scale = safe_scale(sum_squares / cols + eps)
+        if any_row_in_warp(scale != real(1), row):
+            scaled = group_sum(thread_sum_squares(values, scale), row)
+            sum_squares = sum_squares if scale == real(1) else scaled
+        rstd = reciprocal_root(nan_if_infinite(sum_squares / cols), scale, eps, root_eps)
         # Writing the statistics first frees their registers for the last step.
         _write_statistics(statistics, row, mean, residue, rstd)
         _scale_and_store(y, values, rstd, weight, bias, affine, row, tile=0)
@@ -98,6 +112,7 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         bias: Buffer,
         affine: bool,
         eps: Real,
+        root_eps: Real,
         y: Buffer,
         statistics: Statistics,
     ) -> None:
@@ -120,12 +135,18 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
             step = delta * (tile_count / (count + tile_count))
             residue += step
             sum_squares += tile_sum_squares + count * step * delta
-        rstd = real(1) / math.sqrt(sum_squares / real(row.n) + eps)
+
+        scale = safe_scale(sum_squares / real(row.n) + eps)
+        if scale != real(1):  # A streamed row has the block to itself, so all threads agree.
+            my_scaled = real(0)
+            for tile in range(row.tiles):
+                _load_centered(values, x, mean, residue, row, tile)
+                my_scaled += thread_sum_squares(values, scale)
+            sum_squares = group_sum(my_scaled, row)
+        rstd = reciprocal_root(nan_if_infinite(sum_squares / real(row.n)), scale, eps, root_eps)
 
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, padding=real(0))
-            for k in range(per_thread):
-                values[k] = (values[k] - mean) - residue
+            _load_centered(values, x, mean, residue, row, tile)
             _scale_and_store(y, values, rstd, weight, bias, affine, row, tile)
         _write_statistics(statistics, row, mean, residue, rstd)
 
@@ -136,15 +157,26 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
 def _center(values: Registers, cols: Real, row: Row, tile: int) -> tuple[Real, Real, Real]:
     """Centre a tile in place, and return its mean, residue and sum of squares."""
     zero = type(cols)(0)
-    mean = row_sum(values, row) / cols
+    mean = row_mean(values, cols, row)
     for k in range(len(values)):  # The padding must stay 0.
         values[k] -= mean if in_bounds(values, row, tile, k) else zero
-    residue = row_sum(values, row) / cols
+    residue = row_mean(values, cols, row)
     my_sum_squares = zero
     for k in range(len(values)):
         values[k] -= residue if in_bounds(values, row, tile, k) else zero
         my_sum_squares += values[k] * values[k]
     return mean, residue, group_sum(my_sum_squares, row)
+
+
+@device_function
+def _load_centered(
+    values: Registers, x: Buffer, mean: Real, residue: Real, row: Row, tile: int
+) -> None:
+    """Load a tile and subtract the whole row's mean from it, with 0 for padding."""
+    load_row(values, x, row, tile, padding=type(mean)(0))
+    for k in range(len(values)):
+        if in_bounds(values, row, tile, k):
+            values[k] = (values[k] - mean) - residue
 
 
 @device_function

@@ -6,6 +6,7 @@ from refnet.cuda.language import Real, cuda, math
 from refnet.cuda.runtime.arrays import DeviceArray, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_elementwise, load_fragment, store_fragment
+from refnet.cuda.tuned.device.moments import nan_if_infinite
 
 __all__ = ["adam_step", "sgd_step"]
 
@@ -75,6 +76,7 @@ def adam_step(
     Both are moving averages that start at 0. Dividing by 1 - beta ** step is the bias correction.
     Weight decay is an L2 penalty, which joins the gradient and so is normalised with it. If it is
     decoupled, it shrinks the weight directly. That is AdamW (Loshchilov and Hutter, 2019).
+    A weight whose `square` has overflowed becomes NaN, and does not silently stop learning.
     """
     # The host subtracts in float64, because in float32 1 - 0.999 keeps only four digits.
     rates = (1 - betas[0], 1 - betas[1])
@@ -117,7 +119,7 @@ def _adam(real: Real, per_thread: int, decoupled: bool) -> Kernel:
                 my_grad[k] += weight_decay * my_weight[k]
             my_mean[k] = betas[0] * my_mean[k] + rates[0] * my_grad[k]
             my_square[k] = betas[1] * my_square[k] + rates[1] * my_grad[k] * my_grad[k]
-            root = math.sqrt(my_square[k] / corrections[1])
+            root = math.sqrt(nan_if_infinite(my_square[k])) / math.sqrt(corrections[1])
             direction = (my_mean[k] / corrections[0]) / (root + eps)
             my_weight[k] -= lr * direction
         store_fragment(updated[0], my_weight)

@@ -2,11 +2,17 @@
 
 from functools import cache
 
-from refnet.cuda.language import Real, Registers, cuda, device_function, math
+from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import ceil_div
 from refnet.cuda.tuned.device.layout import MAX_THREADS, MIN_PER_THREAD, Layout, plan_rows
+from refnet.cuda.tuned.device.moments import (
+    any_row_in_warp,
+    reciprocal_root,
+    safe_scale,
+    thread_sum_squares,
+)
 from refnet.cuda.tuned.device.reduce import group_sum, thread_dot
 from refnet.cuda.tuned.device.rows import (
     Row,
@@ -35,7 +41,7 @@ def rms_norm_forward(
     y = empty_like(x)
     plan = plan_rows(x.shape, x.dtype, registers=32)
     rrms = empty((x.shape[0], 1), plan.real)
-    plan.launch(_forward, x, weight, eps, y, rrms, streamed=plan.streamed)
+    plan.launch(_forward, x, weight, eps, eps**0.5, y, rrms, streamed=plan.streamed)
     return y, (rrms,)
 
 
@@ -43,7 +49,13 @@ def rms_norm_forward(
 def _forward(real: Real, per_thread: int, vec_size: int, streamed: bool) -> Kernel:
     @cuda.jit(launch_bounds=(MAX_THREADS, 1))
     def rms_norm_forward_kernel(
-        layout: Layout, x: Buffer, weight: Buffer, eps: Real, y: Buffer, all_rrms: Buffer
+        layout: Layout,
+        x: Buffer,
+        weight: Buffer,
+        eps: Real,
+        root_eps: Real,
+        y: Buffer,
+        all_rrms: Buffer,
     ) -> None:
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
@@ -53,7 +65,18 @@ def _forward(real: Real, per_thread: int, vec_size: int, streamed: bool) -> Kern
         for tile in range(tiles):
             load_row(values, x, row, tile, padding=real(0))
             my_sum_squares += thread_dot(values, values)
-        rrms = real(1) / math.sqrt(group_sum(my_sum_squares, row) / real(row.n) + eps)
+        sum_squares = group_sum(my_sum_squares, row)
+
+        scale = safe_scale(sum_squares / real(row.n) + eps)
+        if any_row_in_warp(scale != real(1), row):
+            my_scaled = real(0)
+            for tile in range(tiles):
+                if streamed:
+                    load_row(values, x, row, tile, padding=real(0))
+                my_scaled += thread_sum_squares(values, scale)
+            scaled = group_sum(my_scaled, row)
+            sum_squares = sum_squares if scale == real(1) else scaled
+        rrms = reciprocal_root(sum_squares / real(row.n), scale, eps, root_eps)
         write_scalar(all_rrms, row, rrms)
 
         for tile in range(tiles):

@@ -1,7 +1,5 @@
 """Global traffic against the floor: each input read once, and each output written once."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -11,9 +9,6 @@ from refnet.cuda import to_device
 from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned.matmul import matmul
 from refnet.emulator import profile
-from tests.helpers import ROOT
-
-PERFORMANCE_PAGE = (ROOT / "docs" / "performance.md").read_text("utf-8")
 
 # The layer, its options, and how many arrays of the input's size each pass has to read and write.
 LAYERS = {
@@ -215,7 +210,7 @@ def test_matmul_has_no_bank_conflicts(size, depth, transposed):
 
 
 @pytest.mark.thorough
-def test_a_grn_takes_the_documented_launches_and_never_waits(launches, monkeypatch):
+def test_a_grn_takes_52_launches_and_never_waits(launches, monkeypatch):
     layer = refnet.GatedResidualNetwork(8, 8, 4, context_dim=2, dropout=0.1, affine=True).on("cuda")
     # Enough rows for every parameter gradient to take its second stage.
     x, context, dy = (
@@ -224,8 +219,7 @@ def test_a_grn_takes_the_documented_launches_and_never_waits(launches, monkeypat
     for blocking in ("upload", "download", "synchronize"):
         monkeypatch.setattr(current_executor(), blocking, None)
     layer.backward(dy, layer.forward(x, context, train=True)[1])
-    documented = re.search(r"(\d+)\s+launches\s+forward\s+and\s+backward", PERFORMANCE_PAGE)
-    assert len(launches) == int(documented[1])
+    assert len(launches) == 52
 
 
 @pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])

@@ -33,7 +33,10 @@ def mask_of(kind, rng, shape):
     return {None: None, "bool": visible}[kind] if kind in (None, "bool") else floats.astype(kind)
 
 
-# The twin
+NO_WINDOW_OR_MASK = (None, None, None)
+
+
+# The NumPy version
 
 
 @pytest.mark.parametrize("kind", [None, "bool", "float64"])
@@ -56,7 +59,7 @@ def test_the_log_sum_exp_by_hand(device):
     """The scores are 0 and log(3), and the first query sees neither."""
     backend = CPU if device == "cpu" else CUDA
     q, k = (backend.asarray(np.reshape(x, (1, -1, 1)), "f2") for x in ([1, 1, 1], [0, 1]))
-    _, (lse, _) = backend.run(flash_attention_forward, q, k, k, math.log(3), -1)
+    _, (lse, _) = backend.run(flash_attention_forward, q, k, k, math.log(3), -1, *NO_WINDOW_OR_MASK)
     assert_close(lse, [[-np.inf, 0, math.log(4)]])
 
 
@@ -69,8 +72,10 @@ def test_equal_scores_share_the_gradient_however_huge_they_are(size, device):
         backend.asarray(np.full((1, rows, 8), value), "f2")
         for rows, value in ((1, size), (4, -size), (4, 1), (1, 1))
     )
-    y, statistics = backend.run(flash_attention_forward, q, k, v, 1.0, None)
-    _, _, dv = backend.run(flash_attention_backward, dy, q, k, v, y, *statistics, 1.0, None)
+    y, statistics = backend.run(flash_attention_forward, q, k, v, 1.0, None, *NO_WINDOW_OR_MASK)
+    _, _, dv = backend.run(
+        flash_attention_backward, dy, q, k, v, y, *statistics, 1.0, None, *NO_WINDOW_OR_MASK
+    )
     assert_close(dv, np.full((1, 4, 8), 0.25), rtol=1e-3)
 
 
@@ -136,6 +141,19 @@ def test_a_score_that_is_not_finite_spoils_only_the_queries_that_see_it(score):
     assert layer(*inputs)[0] == 2
 
 
+@pytest.mark.parametrize("mask", [None, [[True, False], [False, False]]], ids=["band", "mask"])
+@pytest.mark.thorough(device=["cpu"])
+def test_scores_that_all_overflow_are_not_taken_for_hidden_ones(mask, device):
+    """The scores are -1e40. The first query sees a key, and the second one only without a mask."""
+    backend = CPU if device == "cpu" else CUDA
+    q, k = (backend.asarray(np.full((1, 2, 1), x), as_dtype("bfloat16")) for x in (1e20, -1e20))
+    masks = None, None
+    if mask is not None:
+        masks = backend.asarray(np.array([mask]), bool), backend.asarray(np.array([0]), "int64")
+    y, _ = backend.run(flash_attention_forward, q, k, k, 1.0, None, None, *masks)
+    assert_close(y, [[[np.nan], [np.nan if mask is None else 0]]])
+
+
 @pytest.mark.thorough
 def test_the_weights_are_computed_when_asked(rng):
     inputs = [*normal(rng, "float16", (2, 4, 5, 8), *[(2, 2, 7, 8)] * 2), rng.random((5, 7)) < 0.6]
@@ -153,7 +171,13 @@ def test_the_plain_kernels_take_over_where_these_cannot_run(monkeypatch):
     monkeypatch.setattr(current_executor(), "compute_capability", lambda: (7, 5))
     assert first_field(8, "float16") == "weights"
     with pytest.raises(ValueError, match="flash attention needs float16 or bfloat16"):
-        CUDA.run(flash_attention_forward, *[empty((1, 2, 8), "float16")] * 3, 1.0, None)
+        CUDA.run(
+            flash_attention_forward,
+            *[empty((1, 2, 8), "float16")] * 3,
+            1.0,
+            None,
+            *NO_WINDOW_OR_MASK,
+        )
 
 
 @pytest.mark.parametrize(

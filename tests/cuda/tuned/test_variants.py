@@ -1,7 +1,8 @@
-"""Every variant of every kernel builds for a T4 and an H100, as a real launch would build it.
+"""The variants of the kernels: a variant is one choice of compile-time options and argument types.
 
-A covering sample is built with REFNET_THOROUGH=1, as in CI. With REFNET_ALL_VARIANTS=1 as well, all
-are built, and a sample in bfloat16, which takes about 20 minutes on one core.
+With REFNET_THOROUGH=1, as in CI, a covering sample is compiled to PTX, and the largest variant of
+each kernel that limits its registers is built for a T4 and an H100, as a real launch would build
+it. With REFNET_ALL_VARIANTS=1 as well, every variant is compiled and built.
 """
 
 import inspect
@@ -9,6 +10,7 @@ import os
 import re
 from collections import defaultdict
 from functools import cache
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -20,6 +22,8 @@ from refnet.benchmark.workloads import MATRICES, SUITE, workload
 from refnet.compiler.numba import toolchain
 from refnet.compiler.numba.cache import cached_ptx
 from refnet.core.backends import CUDA
+from refnet.cpu.arithmetic import add_broadcast
+from refnet.cpu.arrange import concatenate
 from refnet.cpu.weighted_sum import weighted_sum_backward, weighted_sum_forward
 from refnet.cuda.runtime.arrays import empty
 from refnet.cuda.runtime.choice import current_executor
@@ -31,19 +35,54 @@ from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
 EVERY_VARIANT = bool(os.environ.get("REFNET_ALL_VARIANTS"))
-# float64 may use a stack, so the sample is spent on the types that have budgets to keep.
-DTYPES = ["float16", "float32", *(["bfloat16", "float64"] if EVERY_VARIANT else [])]
+DTYPES = ("float16", "bfloat16", "float32", "float64")
+SOURCES = {
+    path.stem: path.read_text("utf-8") for path in (ROOT / "refnet/cuda/tuned").rglob("*.py")
+}
+KERNELS_IN_SOURCE = [
+    name for text in SOURCES.values() for name in re.findall(r"@cuda.jit.*\n *def (\w+)", text)
+]
 MODULES = sorted(
-    path.stem
-    for path in (ROOT / "refnet" / "cuda").rglob("*.py")
-    if re.search(r"^ *@cuda.jit|return apply_forward\(", path.read_text("utf-8"), re.M)
+    stem for stem, text in SOURCES.items() if re.search(r"@cuda.jit|return apply_forward\(", text)
 )
 
 
-def module_of(kernel):
-    """The file that defines the kernel or, for an element-wise one, its formula."""
-    formula = inspect.getclosurevars(kernel.py_func).nonlocals.get("formula", kernel)
-    return formula.py_func.__module__.rpartition(".")[2]
+class Variant(NamedTuple):
+    kernel: Any
+    signature: tuple[Any, ...]
+
+    @property
+    def name(self):
+        return self.kernel.py_func.__name__
+
+    @property
+    def constants(self):
+        """The compile-time options, which are the values that the kernel has from its factory."""
+        return inspect.getclosurevars(self.kernel.py_func).nonlocals
+
+    @property
+    def module(self):
+        """The file that defines the kernel or, for an activation's, its formula."""
+        return self.constants.get("formula", self.kernel).py_func.__module__.rpartition(".")[2]
+
+    def choices(self):
+        """The value of each option and the type of each argument, as (kernel, which, value)."""
+        arguments = inspect.signature(self.kernel.py_func).parameters
+        chosen = [*self.constants.items(), *zip(arguments, self.signature, strict=True)]
+        return {(self.name, "is compiled", True)} | {(self.name, *choice) for choice in chosen}
+
+    def takes(self, dtype):
+        """Whether an argument is an array or a number of this dtype."""
+        element = toolchain.type_of(np.empty(1, as_dtype(dtype))).dtype
+        return any(getattr(type_, "dtype", type_) == element for type_ in self.signature)
+
+    def ptx(self):
+        """With the sanitizer's checks, as other tests compile it, so that they share the work."""
+        return cached_ptx(self.kernel, self.signature, (8, 0), checked=True)
+
+    def __str__(self):
+        numbers = {name: value for name, value in self.constants.items() if isinstance(value, int)}
+        return f"{self.name} {numbers} {self.signature}"
 
 
 def launch_everything(dtype):
@@ -65,19 +104,23 @@ def launch_everything(dtype):
             if n <= 64 or name not in (*MATRICES, "quantile_loss"):  # they grow with n
                 work = workload(name, (4, n), dtype, options)
                 both_passes(work.layer, *work.inputs)
+        both_passes(refnet.RotaryEmbedding(interleaved=True), (4, 2 * n))
+        both_passes(refnet.RotaryEmbedding(), (4, 2 * n))
         both_passes(refnet.SoftmaxCrossEntropy(), (4, n), (4, n))
         both_passes(refnet.Attention(causal=True), (2, 4), (n, 4), (n, 4))
         for op in OPS:
             both_passes(refnet.Reduction(op), (n, 4096))
         x, shared, weights = (empty(s, dtype) for s in [(2, 3, n), (2, 1, n), (2, 1, 3)])
-        CUDA.add_broadcast(x, shared)
-        CUDA.concatenate(x, shared)
+        CUDA.run(add_broadcast, x, shared)
+        CUDA.run(concatenate, x, shared)
         CUDA.run(weighted_sum_backward, CUDA.run(weighted_sum_forward, x, weights), x, weights)
     layer, grads = both_passes(refnet.GLU(8), (4096, 8))
     refnet.SGD(layer, 0.1).step(grads)
     for mask in (None, *(empty((4,), kind) for kind in ("bool", dtype, "float32"))):
         for features in (64, 128, 129):  # flash attention's two widths, and one beyond them
             both_passes(refnet.Attention(causal=True), *[(4, features)] * 3, mask)
+    long, mask = empty((300, 129), dtype), empty((300, 300), "bool")
+    refnet.Attention().on("cuda")(long, long, long, mask)  # in chunks of queries
     refnet.Adam(layer).step(grads)
     refnet.AdamW(layer).step(grads)
     for shape in ((2048, 2048), (2, 2048, 2048)):
@@ -91,12 +134,11 @@ def launch_everything(dtype):
 
 @cache
 def variants(dtype):
-    """By module, the kernels and signatures that any input can ask for. Nothing is run."""
-    found = defaultdict(dict)
+    """The variants that inputs of this dtype can ask for. Nothing is compiled or run."""
+    found = {}
 
     def record(kernel, configuration, args):
-        signature = tuple(map(toolchain.type_of, args))
-        found[module_of(kernel)][kernel, signature] = None
+        found[Variant(kernel, tuple(map(toolchain.type_of, args)))] = None
 
     with mock.patch.multiple(
         current_executor(),
@@ -108,38 +150,83 @@ def variants(dtype):
         if has_tensor_cores(as_dtype(dtype)):  # A T4 takes other kernels.
             with mock.patch.object(current_executor(), "compute_capability", lambda: (7, 5)):
                 launch_everything(dtype)
-    return found
+    return list(found)
 
 
-def test_no_module_with_kernels_is_left_out():
-    assert sorted(variants("float16")) == MODULES
+def all_variants():
+    return list(dict.fromkeys(variant for dtype in DTYPES for variant in variants(dtype)))
 
 
-def test_both_forms_of_gelu_are_built_in_both_directions():
-    assert len(variants("float32")["gelu"]) == 4
+@cache
+def sample():
+    """A greedy cover: take the variant that makes the most new choices, until none is left."""
+    choices = {variant: variant.choices() for variant in all_variants()}
+    missing, chosen = set().union(*choices.values()), []
+    while missing:
+        chosen.append(max(choices, key=lambda variant: len(choices[variant] & missing)))
+        missing -= choices[chosen[-1]]
+    return chosen
+
+
+def test_no_kernel_is_left_out():
+    assert {variant.name for variant in variants("float16")} >= set(KERNELS_IN_SOURCE)
+    assert sorted({variant.module for variant in variants("float16")}) == MODULES
+
+
+def test_no_two_kernels_share_a_name():
+    sources = defaultdict(set)
+    for variant in variants("float16"):
+        formula = variant.constants.get("formula", variant.kernel)
+        sources[variant.name].add((variant.kernel.py_func.__code__, formula.py_func.__code__))
+    assert [name for name, found in sources.items() if len(found) > 1] == []
+    assert [name for name in sources if not re.fullmatch(r"[a-z]\w+_kernel", name)] == []
+
+
+@pytest.mark.thorough
+def test_the_sample_has_each_kernel_in_each_dtype_and_with_each_value_of_each_option():
+    def dtypes(found):
+        return {(v.name, dtype) for v in found for dtype in DTYPES if v.takes(dtype)}
+
+    def options(found):
+        return {(v.name, *option) for v in found for option in v.constants.items()}
+
+    def values(kernel, option):
+        return {v.constants[option] for v in sample() if v.name == kernel}
+
+    assert dtypes(sample()) == dtypes(all_variants())
+    assert options(sample()) == options(all_variants())
+    # Some of what that must include, read off the source.
+    assert {("softmax_forward_kernel", dtype) for dtype in DTYPES} <= dtypes(sample())
+    assert ("flash_attention_forward_kernel", "bfloat16") in dtypes(sample())
+    assert values("softmax_forward_kernel", "vec_size") == {1, 2, 4, 8}
+    assert values("softmax_forward_kernel", "per_thread") == {8, 16, 32}
+    assert values("flash_attention_forward_kernel", "width") == {64, 128}
+    assert values("rotary_kernel", "every_other") == {False, True}
+    assert len(values("gelu_backward_kernel", "formula")) == 2
+
+
+def largest_with_launch_bounds(found):
+    """Launch bounds limit a kernel's registers, and its longest variant is likeliest to spill."""
+    bounded = [v for v in found if v.kernel.targetoptions.get("launch_bounds")]
+    return list({v.name: v for v in sorted(bounded, key=lambda v: len(v.ptx()))}.values())
 
 
 @pytest.mark.parametrize("module", MODULES)
-@pytest.mark.parametrize("dtype", list(map(as_dtype, DTYPES)), ids=str)
 @pytest.mark.thorough
-def test_variants(module, dtype):
-    chosen = list(variants(dtype.name)[module])
-    if not chosen:
-        assert dtype.itemsize > 2, "only the kernels for tensor cores lack the wider types"
-        return
-    if not EVERY_VARIANT or dtype == "bfloat16":  # which is float16 but for its conversions
-        chosen = [chosen[dtype.itemsize * 7 % len(chosen)]]
+def test_variants(module):
+    """No variant has atomics. Only those in float64 have float64 instructions or a stack."""
+    chosen = [v for v in (all_variants() if EVERY_VARIANT else sample()) if v.module == module]
+    narrow = [variant for variant in chosen if not variant.takes("float64")]
+    assert narrow
 
     faults = []
-    for kernel, signature in chosen:
-        function = kernel.py_func
-        constants = [cell.cell_contents for cell in function.__closure__ or ()]
-        name = f"{function.__qualname__} {[c for c in constants if isinstance(c, int)]}"
-        ptx = cached_ptx(kernel, signature, (8, 0))
-        forbidden = r"\batom\.|\bred\." if dtype == "float64" else r"\batom\.|\bred\.|\.f64|\.local"
-        faults += [f"{name}: {found}" for found in set(re.findall(forbidden, ptx))]
-        for cc in ((8, 0) if "mma.sync" in ptx else (7, 5), (9, 0)):
-            needs = toolchain.resources(kernel, signature, cc)
-            if needs.stack_bytes and dtype != "float64":
-                faults.append(f"{name} for {cc}: {needs}")
+    for variant in chosen:
+        forbidden = r"\batom\.|\bred\." + (r"|\.f64|\.local" if variant in narrow else "")
+        faults += [f"{variant}: {found}" for found in set(re.findall(forbidden, variant.ptx()))]
+    for variant in chosen if EVERY_VARIANT else largest_with_launch_bounds(narrow):
+        oldest = (8, 0) if "mma.sync" in variant.ptx() else (7, 5)
+        for cc in (oldest, (9, 0)):
+            needs = toolchain.resources(*variant, cc)
+            if needs.stack_bytes and variant in narrow:
+                faults.append(f"{variant} for {cc}: {needs}")
     assert faults == []

@@ -33,7 +33,7 @@ def minimum(a: Real, b: Real) -> Real:
 
 
 @device_function
-def _warp_reduce(value: Real, combine: Combine, stride: int, span: int) -> Real:
+def warp_reduce(value: Real, combine: Combine, stride: int, span: int) -> Real:
     """A butterfly reduction by warp shuffles, over lanes that lie `stride` apart within `span`.
 
     Each step combines a lane with the one whose number differs in one bit.
@@ -50,7 +50,7 @@ def group_reduce(value: Real, combine: Combine, identity: Real, row: Row) -> Rea
     """Combine one value from each thread of the row's group."""
     stride = 1 << row.interleave_bits
     span = stride << row.group_bits
-    value = _warp_reduce(value, combine, stride, span)
+    value = warp_reduce(value, combine, stride, span)
     if span <= WARP:
         return value
 
@@ -69,7 +69,7 @@ def group_reduce(value: Real, combine: Combine, identity: Real, row: Row) -> Rea
         value = combine(value, warp_results[uint32(index)])
         index += WARP
     cuda.syncthreads()  # The next reduction overwrites `warp_results`.
-    return _warp_reduce(value, combine, stride, span)
+    return warp_reduce(value, combine, stride, span)
 
 
 @device_function

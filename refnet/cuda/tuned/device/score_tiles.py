@@ -192,6 +192,18 @@ def _visible_columns(problem: Problem, row: int, transposed: bool) -> tuple[int,
 
 
 @device_function
+def sees_a_key(
+    problem: Problem, read_mask: DeviceFunction, mask: Mask, head: int, query: int
+) -> bool:
+    """Whether the band and the mask leave this query any key."""
+    start, stop = _visible_columns(problem, query, transposed=False)
+    key = start
+    while key < stop and read_mask(mask, head, query, key) == float32(-math.inf):
+        key += 1
+    return key < stop
+
+
+@device_function
 def exp(x: Real) -> Real:
     """e to the power x in two instructions. math.exp takes several more, for needless digits."""
     return ex2(x * LOG2_E)

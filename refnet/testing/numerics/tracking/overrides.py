@@ -1,7 +1,8 @@
 """Where `refnet.cpu` takes more care than a correct implementation must, these run in its place.
 
-The small errors of its own formulas would hold everyone to that care. The first three are chosen by
-the type of their argument (`functools.singledispatch`), and the others by the tracking back end.
+The small errors of its own formulas would hold everyone to that care. Those that are registered are
+chosen by the type of their argument (`functools.singledispatch`), and the others by the tracking
+back end.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from refnet.cpu.attention import _grouped, attention_backward, attention_forward
+from refnet.cpu.chunked_attention import chunked_attention_forward
 from refnet.cpu.log_softmax import log_sum_exp
+from refnet.cpu.moments import safe_scale
 from refnet.cpu.primitives import row_sum
 from refnet.cpu.rotary import cos_and_sin
 from refnet.testing.numerics.precision import unit_roundoff
@@ -22,6 +25,13 @@ from refnet.testing.numerics.tracking.rules import MARGIN, exact_if_not_finite
 @row_sum.register(Tracked)
 def _sum_in_any_order(x: Any) -> Any:  # type: ignore[misc]
     return x.sum(axis=1, keepdims=True)
+
+
+@safe_scale.register(Tracked)
+def _exact_scale(mean_square: Any) -> Any:  # type: ignore[misc]
+    """The reference is in float64, whose range sets the scale. A plain 1 is charged no rounding."""
+    scale = safe_scale(mean_square.value)
+    return 1.0 if np.all(scale == 1) else scale
 
 
 @log_sum_exp.register(Tracked)
@@ -70,6 +80,12 @@ def attention_forward_scaling_the_scores(q: Any, k: Any, v: Any, factor: float, 
     scaled = q * factor
     scaled.stored_as = q.tracker.precision.storage.char
     return attention_forward(scaled, k, v, 1, *masks)
+
+
+@chunked_attention_forward.register(Tracked)
+def _in_one_chunk(*args: Any) -> Any:  # type: ignore[misc]
+    """Chunks change no tolerance. The last argument, `keep_weights`, is left out."""
+    return attention_forward_scaling_the_scores(*args[:-1])
 
 
 def attention_backward_from_stored_output(
