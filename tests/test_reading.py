@@ -43,8 +43,8 @@ def test_the_html_is_highlighted_and_holds_the_code_as_text():
 @pytest.mark.parametrize(("columns", "level"), [("160", True), ("80", False)])
 def test_in_a_terminal(columns, level):
     shown = python("-m", "refnet", "show", "softmax", COLUMNS=columns).stdout
-    assert shown.count("def softmax_forward") == 2
-    assert bool(re.search("def softmax_forward.*def softmax_forward", shown)) == level
+    assert shown.count("def softmax_forward(") == 2
+    assert bool(re.search(r"def softmax_forward\(.*def softmax_forward\(", shown)) == level
 
 
 @pytest.mark.parametrize("helpers", ["convert", "sorting", "primitives", "moments", "rows"])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from refnet._util.dtypes import as_dtype
+from refnet.cuda import to_device
 from refnet.cuda.language import cuda, unrolled
-from refnet.cuda.runtime.arrays import empty, to_device
+from refnet.cuda.runtime.arrays import empty
 from refnet.cuda.runtime.launch import launch
 from refnet.cuda.tuned.device.instructions import commit_copies, wait_for_copies
 from refnet.cuda.tuned.device.tensor_cores import (
