@@ -79,7 +79,7 @@ def check_gradients(
         if len(indices) > max_elements:
             suspects = np.array(differences.suspects(x, indices, gradient), int)
             indices = np.union1d(_sample(indices, max_elements), suspects)
-        worst = _compare(names[0], gradient[indices], differences.of_elements(x, indices))
+        worst = _compare(names[-1], gradient[indices], differences.of_elements(x, indices))
         if worst.index is None:
             return worst
         return replace(

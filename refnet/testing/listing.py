@@ -14,7 +14,12 @@ from refnet.testing.cases.case import STRIDED_LAYOUTS, Case, build_layer
 from refnet.testing.cases.families import generic_cases
 from refnet.testing.cases.kinds import KINDS, ON_REQUEST
 from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.numerics.passes import map_outputs, random_gradient, rows_are_independent
+from refnet.testing.numerics.passes import (
+    earlier_tied_names,
+    map_outputs,
+    random_gradient,
+    rows_are_independent,
+)
 from refnet.testing.numerics.precision import float_type, is_float, rounded
 from refnet.testing.operators import all_specs, class_named, is_op, optimizer_specs, spec_named
 from refnet.testing.options import check_options, check_options_fit
@@ -120,7 +125,9 @@ def _completed(
     if y is None:
         return []
 
-    params = {key: _random_param(rng, key, param.shape) for key, param in layer.params.items()}
+    tied = earlier_tied_names(layer)  # a candidate gets each weight once
+    shapes = {key: param.shape for key, param in layer.params.items() if key not in tied}
+    params = {key: _random_param(rng, key, shape) for key, shape in shapes.items()}
     params = {key: stored(given.params.get(key, param)) for key, param in params.items()}
     dy = random_gradient(y, rng) if given.dy is None else np.full(y.shape, given.dy)
     forward_only = given.kind in ("nan", "huge") or spec.formula

@@ -11,8 +11,10 @@ from refnet.cuda import DeviceArray, executor
 from refnet.testing.numerics.passes import (
     both_passes,
     check_is_layer,
+    earlier_tied_names,
     finish_passes,
     named_outputs,
+    param_gradient,
     random_gradient,
 )
 from refnet.testing.numerics.precision import stated_precision
@@ -80,5 +82,8 @@ def check_parity(
 
     names = expected | results["cpu"] | results["cuda"]
     title = f"{type(layer).__name__} in {dtype}, cpu and cuda ({executor()}) against float64"
-    comparisons = tuple(verdict(name, device) for name in names for device in results)
+    verdicts = ((name, verdict(name, device)) for name in names for device in results)
+    # Zeros that are right prove nothing about a tied weight, so they are listed only if wrong.
+    zeros = set(map(param_gradient, earlier_tied_names(layer)))
+    comparisons = tuple(c for name, c in verdicts if not (name in zeros and c.ok))
     return Report(title, *with_useless_tolerances_marked([comparisons]))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet.testing import check_gradients
+from refnet.testing import check_gradients, check_implementation, check_parity
 
 IDS = np.array([[1, 2, 2], [0, 2, 4]])
 PADDING = 2
@@ -77,3 +77,53 @@ def test_the_padding_row_must_keep_the_gradient_from_a_tied_head():
     model = ClearsTheRow(*with_a_tied_head(refnet.Embedding(5, 3, PADDING, seed=0)).layers)
     (comparison,) = check_gradients(model, IDS).comparisons
     assert (comparison.verdict, comparison.index[0]) == ("FAILED", PADDING)
+
+
+class Twice(refnet.Sequential):
+    """y = x @ w.T @ w.T"""
+
+    def __init__(self):
+        super().__init__(*(refnet.Linear(3, 3, bias=False, seed=0) for _ in range(2)))
+        self.tie("0.weight", "1.weight")
+
+
+class ForgetsOneUse(Twice):
+    def backward(self, dy, cache):
+        dinputs, _ = super().backward(dy, cache)
+        gradient = dy.T @ self.layers[0](X)
+        return dinputs, {"0.weight": 0 * gradient, "1.weight": gradient}
+
+
+X = np.random.default_rng(0).normal(size=(4, 3))
+
+
+@pytest.mark.parametrize(("layer", "verdict"), [(Twice, "ok"), (ForgetsOneUse, "FAILED")])
+def test_a_tied_weights_gradient_is_that_of_all_its_uses(layer, verdict):
+    verdicts = {c.name: c.verdict for c in check_gradients(layer(), X).comparisons}
+    assert verdicts == {"d input 0": "ok", "d 1.weight": verdict}
+
+
+def test_parity_judges_a_tied_weight_once():
+    report = check_parity(Twice(), np.float32(X))
+    names = [c.name for c in report.comparisons if "weight" in c.name]
+    assert (report.verdict, names) == ("ok", ["d 1.weight on cpu", "d 1.weight on cuda"])
+
+
+def test_the_zeros_under_a_tied_name_do_not_make_a_useless_tolerance_conclusive():
+    """The output is near 1, and every element of the gradient is within the tolerance of 0."""
+    model = refnet.Sequential(with_a_tied_head(refnet.Embedding(5, 3, seed=0)), refnet.Softmax())
+    model.load_params({"0.0.weight": 7 * np.eye(5, 3)})
+    assert check_parity(model, [0, 1], atol=0.1).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("first_use", "verdict"), [(1, "ok"), (0, "FAILED")])
+def test_a_candidate_gets_a_tied_weight_once(first_use, verdict, monkeypatch):
+    def backward(dy, x, w):
+        dhidden = dy @ w
+        return dhidden @ w, first_use * dhidden.T @ x + dy.T @ (x @ w.T)
+
+    monkeypatch.setitem(refnet.LAYERS, "twice", Twice)
+    report = check_implementation(
+        "twice", lambda x, w: x @ w.T @ w.T, backward, sizes={"rows": 4, "width": 3}, skip="rank"
+    )
+    assert report.verdict == verdict

@@ -28,6 +28,11 @@ def is_gradient(name: str) -> bool:
     return name == BACKWARD or name.startswith("d ")
 
 
+def earlier_tied_names(layer: Layer) -> list[str]:
+    """`backward` gives a tied weight's gradient under its last name, and zeros under these."""
+    return [name for names in layer._aliases() for name in names[:-1]]
+
+
 def check_is_layer(caller: str, layer: Any) -> None:
     if not isinstance(layer, Layer):
         raise TypeError(f"{caller}: layer is {layer!r}; expected a refnet.Layer")

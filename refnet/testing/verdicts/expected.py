@@ -5,6 +5,7 @@ from typing import Any
 
 from refnet.core.layer import Layer
 from refnet.testing.cases.case import Case
+from refnet.testing.numerics.passes import earlier_tied_names, param_gradient
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.numerics.reference import Reference, reference, reference_within
 from refnet.testing.operators import is_op, spec_named, spec_of
@@ -48,6 +49,9 @@ def expected_of_case(
     dy = case.dy if backward else None
     if spec_named(case.layer).draws_mask:
         return masks.expected_if_kept(case, dy, precision)
-    return expected_of_layer(
-        case.build(), case.inputs, dy, precision, outputs=case.outputs, **case.mode, **options
+    layer = case.build()
+    expected = expected_of_layer(
+        layer, case.inputs, dy, precision, outputs=case.outputs, **case.mode, **options
     )
+    not_given = set(map(param_gradient, earlier_tied_names(layer)))
+    return {name: result for name, result in expected.items() if name not in not_given}
