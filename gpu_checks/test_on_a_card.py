@@ -36,7 +36,7 @@ def test_the_emulator_agrees_with_the_card(example, dtype):
     assert counts.launches
 
     exact = reference(layer, inputs, dy, stated_precision(dtype, summation="blocked"), **options)
-    # Each may be its whole allowance from the reference, on opposite sides.
+    # The card and the emulator may each be a whole tolerance off, in opposite directions.
     comparisons = tuple(compare(n, emulated[n], card[n], 2 * exact[n].allowed) for n in card)
     Report("emulator against gpu", comparisons).assert_ok()
 
@@ -220,7 +220,7 @@ def test_a_tensor_that_requires_a_gradient_is_refused():
 def test_idle_memory_makes_way_and_empty_cache_returns_it():
     refnet.cuda.empty_cache()
     free = torch.cuda.mem_get_info()[0]
-    idle = 2**30  # too little for the pool to give it up of its own accord
+    idle = 2**30  # The pool keeps this much idle memory until an allocation fails.
     refnet.cuda.empty(idle, np.uint8)
     refnet.cuda.empty(free - idle // 2, np.uint8)
     refnet.cuda.empty_cache()

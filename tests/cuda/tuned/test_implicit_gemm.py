@@ -1,4 +1,4 @@
-"""The convolution's kernel. Small integers have exact sums, so NumPy's bits are expected."""
+"""The convolution's kernel. Small integers have exact sums, so it must equal NumPy exactly."""
 
 import numpy as np
 import pytest

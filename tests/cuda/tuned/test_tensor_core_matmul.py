@@ -106,7 +106,7 @@ def test_against_float64(transposed, dtype, rng):
 @pytest.mark.parametrize("size", [24, 21])
 def test_nan_and_infinity_stay_in_their_own_rows_and_columns(size, transposed, dtype):
     a, b = np.ones((2, 2, size, size))
-    # Each is next in memory to the end of another row, or of another matrix.
+    # Each of these elements lies in memory next to the end of another row, or of another matrix.
     a[1, 0, 0], a[0, 5, 0], a[0, 0, 7], b[1, 0, 3], b[0, 9, 0] = np.nan, *[np.inf] * 4
     expected = (a[..., None] * b[:, None]).sum(axis=2)
     np.testing.assert_array_equal(product(a, b, None, transposed, dtype), expected)

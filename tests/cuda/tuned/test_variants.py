@@ -1,15 +1,15 @@
 """The variants of the kernels: a variant is one choice of compile-time options and argument types.
 
-With REFNET_THOROUGH=1, as in CI, a covering sample is compiled to PTX, and the largest variant of
-each kernel that limits its registers is built for a T4 and an H100, as a real launch would build
-it. With REFNET_ALL_VARIANTS=1 as well, every variant is compiled and built.
+With REFNET_THOROUGH=1, as in CI, a covering sample is compiled to PTX. The largest variant of each
+kernel is also built for a T4 and an H100, as a real launch would build it. With
+REFNET_ALL_VARIANTS=1 as well, every variant is compiled and built.
 """
 
 import inspect
 import os
 import re
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -77,7 +77,7 @@ class Variant(NamedTuple):
         return any(getattr(type_, "dtype", type_) == element for type_ in self.signature)
 
     def ptx(self):
-        """With the sanitizer's checks, as other tests compile it, so that they share the work."""
+        """With the sanitizer's checks, which is how the other tests compile it."""
         return cached_ptx(self.kernel, self.signature, (8, 0), checked=True)
 
     def __str__(self):
@@ -85,18 +85,23 @@ class Variant(NamedTuple):
         return f"{self.name} {numbers} {self.signature}"
 
 
-def launch_everything(dtype):
-    """A new layer is reached through its examples, and through the benchmark's suite."""
+def both_passes_in(dtype, layer, *inputs):
+    layer = layer.astype(dtype).on("cuda")
+    inputs = [empty(x, dtype) if isinstance(x, tuple) else x for x in inputs]
+    y, cache = layer.forward(*inputs, train=True)
+    return layer, layer.backward(y, cache)[1]
 
-    def both_passes(layer, *inputs):
-        layer = layer.astype(dtype).on("cuda")
-        inputs = [empty(x, dtype) if isinstance(x, tuple) else x for x in inputs]
-        y, cache = layer.forward(*inputs, train=True)
-        return layer, layer.backward(y, cache)[1]
 
+def launch_examples(dtype):
     for example in examples():
         layer, inputs = example.build(dtype)
-        both_passes(layer, *inputs)
+        both_passes_in(dtype, layer, *inputs)
+
+
+def launch_everything(dtype):
+    """A new layer is reached through its examples, and through the benchmark's suite."""
+    both_passes = partial(both_passes_in, dtype)
+    launch_examples(dtype)
 
     # Narrow, wide and streamed rows, each with vectorised loads and without.
     for n in (64, 63, 4096, 4095, 2**17, 2**17 - 1):
@@ -133,8 +138,8 @@ def launch_everything(dtype):
 
 
 @cache
-def variants(dtype):
-    """The variants that inputs of this dtype can ask for. Nothing is compiled or run."""
+def launched_by(work, dtype):
+    """The variants that `work(dtype)` asks for. Nothing is compiled or run."""
     found = {}
 
     def record(kernel, configuration, args):
@@ -146,25 +151,33 @@ def variants(dtype):
         allocate=lambda size, dtype: (np.empty(1, dtype), None),
         download=lambda buffer: np.zeros(1),
     ):
-        launch_everything(dtype)
-        if has_tensor_cores(as_dtype(dtype)):  # A T4 takes other kernels.
-            with mock.patch.object(current_executor(), "compute_capability", lambda: (7, 5)):
-                launch_everything(dtype)
+        work(dtype)
     return list(found)
 
 
-def all_variants():
-    return list(dict.fromkeys(variant for dtype in DTYPES for variant in variants(dtype)))
+def launch_without_tensor_cores(dtype):
+    if has_tensor_cores(as_dtype(dtype)):  # A T4 takes other kernels.
+        with mock.patch.object(current_executor(), "compute_capability", lambda: (7, 5)):
+            launch_everything(dtype)
+
+
+def variants(*dtypes, works=(launch_everything, launch_without_tensor_cores)):
+    found = (v for dtype in dtypes for work in works for v in launched_by(work, dtype))
+    return list(dict.fromkeys(found))
 
 
 @cache
 def sample():
-    """A greedy cover: take the variant that makes the most new choices, until none is left."""
-    choices = {variant: variant.choices() for variant in all_variants()}
-    missing, chosen = set().union(*choices.values()), []
-    while missing:
-        chosen.append(max(choices, key=lambda variant: len(choices[variant] & missing)))
-        missing -= choices[chosen[-1]]
+    """A greedy cover: take the variant that makes the most new choices, until none makes any.
+
+    It starts with the examples' variants. Other tests compile those too, into the same PTX cache.
+    """
+    made, chosen = set(), []
+    for candidates in (variants(*DTYPES, works=[launch_examples]), variants(*DTYPES)):
+        choices = {variant: variant.choices() for variant in candidates}
+        while new := max((choices[variant] - made for variant in candidates), key=len):
+            chosen.append(next(variant for variant in candidates if choices[variant] >= new))
+            made |= new
     return chosen
 
 
@@ -193,8 +206,8 @@ def test_the_sample_has_each_kernel_in_each_dtype_and_with_each_value_of_each_op
     def values(kernel, option):
         return {v.constants[option] for v in sample() if v.name == kernel}
 
-    assert dtypes(sample()) == dtypes(all_variants())
-    assert options(sample()) == options(all_variants())
+    assert dtypes(sample()) == dtypes(variants(*DTYPES))
+    assert options(sample()) == options(variants(*DTYPES))
     # Some of what that must include, read off the source.
     assert {("softmax_forward_kernel", dtype) for dtype in DTYPES} <= dtypes(sample())
     assert ("flash_attention_forward_kernel", "bfloat16") in dtypes(sample())
@@ -205,25 +218,24 @@ def test_the_sample_has_each_kernel_in_each_dtype_and_with_each_value_of_each_op
     assert len(values("gelu_backward_kernel", "formula")) == 2
 
 
-def largest_with_launch_bounds(found):
-    """Launch bounds limit a kernel's registers, and its longest variant is likeliest to spill."""
-    bounded = [v for v in found if v.kernel.targetoptions.get("launch_bounds")]
-    return list({v.name: v for v in sorted(bounded, key=lambda v: len(v.ptx()))}.values())
+def largest_of_each_kernel(found):
+    """The variant with the longest code is the likeliest to run out of registers."""
+    return list({v.name: v for v in sorted(found, key=lambda v: len(v.ptx()))}.values())
 
 
 @pytest.mark.parametrize("module", MODULES)
 @pytest.mark.thorough
 def test_variants(module):
     """No variant has atomics. Only those in float64 have float64 instructions or a stack."""
-    chosen = [v for v in (all_variants() if EVERY_VARIANT else sample()) if v.module == module]
+    chosen = [v for v in (variants(*DTYPES) if EVERY_VARIANT else sample()) if v.module == module]
     narrow = [variant for variant in chosen if not variant.takes("float64")]
     assert narrow
 
     faults = []
     for variant in chosen:
-        forbidden = r"\batom\.|\bred\." + (r"|\.f64|\.local" if variant in narrow else "")
+        forbidden = r"\batom\.|\bred\." + (r"|\.f64" if variant in narrow else "")
         faults += [f"{variant}: {found}" for found in set(re.findall(forbidden, variant.ptx()))]
-    for variant in chosen if EVERY_VARIANT else largest_with_launch_bounds(narrow):
+    for variant in chosen if EVERY_VARIANT else largest_of_each_kernel(narrow):
         oldest = (8, 0) if "mma.sync" in variant.ptx() else (7, 5)
         for cc in (oldest, (9, 0)):
             needs = toolchain.resources(*variant, cc)
