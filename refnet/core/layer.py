@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,7 +28,6 @@ from refnet.cuda import DeviceArray, executor
 
 Grads = dict[str, Tensor]
 Backward = tuple[tuple[Tensor | None, ...], Grads]  # one gradient an input, and one a parameter
-Cache = TypeVar("Cache")
 
 
 class _NoTape(TypeError, NotImplementedError):
@@ -86,10 +85,6 @@ class Layer:
     def __repr__(self) -> str:
         names = [name for name in inspect.signature(type(self)).parameters if name in vars(self)]
         return f"{type(self).__name__}({', '.join(f'{n}={vars(self)[n]!r}' for n in names)})"
-
-    def _with_origin(self, cache: Cache) -> Cache:
-        """`wrap_forward` notes the origin, so a call of this can simply be deleted."""
-        return cache
 
     # Children
 

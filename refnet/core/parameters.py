@@ -1,6 +1,6 @@
 """Where parameters are kept, and how new values get there: checked first, and then all at once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -149,8 +149,3 @@ def copy_as(owner: object, name: str, array: np.ndarray, dtype: np.dtype) -> np.
         got = f"holds {array[overflowed][0]}"
         raise ValueError(error_message(owner, repr(name), got, f"values that fit in {dtype}"))
     return copy
-
-
-def despite_interrupt(commit: Callable[[], None]) -> None:
-    with defer_interrupts():
-        commit()

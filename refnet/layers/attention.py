@@ -123,7 +123,7 @@ class Attention(Layer):
             assert weights is not None
             kept = weights.reshape(*shape[:-1], k.shape[-2]), q, k, v
             cache = AttentionCache(*kept) if mask is None else MaskedAttentionCache(*kept, mask)
-        return y.reshape(shape), self._with_origin(cache)
+        return y.reshape(shape), cache
 
     def backward(self, dy: Any, cache: Cache) -> Backward:
         """dq, dk and dv, and then None if there was a mask."""

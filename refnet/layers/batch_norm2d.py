@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refnet._util.dtypes import compute_type
+from refnet._util.first_use import defer_interrupts
 from refnet.core import checks
 from refnet.core.backends import Tensor
 from refnet.core.caches import cache_type, check_cache
 from refnet.core.checks import Shape, error_message
 from refnet.core.layer import Backward, Layer
-from refnet.core.parameters import despite_interrupt, store
+from refnet.core.parameters import store
 from refnet.core.registry import register
 from refnet.cpu.batch_norm2d import batch_norm2d_backward, batch_norm2d_forward
 
@@ -69,11 +70,11 @@ class BatchNorm2d(Layer):
         if train:
             self._update(running_mean=running[0], running_var=running[1])
         cache = BatchNorm2dCache(x, weight, train, *statistics)
-        return y.reshape(x.shape), self._with_origin(cache)
+        return y.reshape(x.shape), cache
 
     def _running(self, name: str, x: Tensor) -> Tensor:
         """A buffer in x's compute type. Without parameters, x may have any float type."""
-        buffer = self._own_buffers[name].value
+        buffer = self._own_buffers[name].for_cache()
         return self.backend.asarray(buffer, compute_type(x.dtype)).reshape(-1, 1)
 
     def _update(self, **values: Tensor) -> None:
@@ -81,7 +82,8 @@ class BatchNorm2d(Layer):
         for name, value in values.items():
             buffer = self._own_buffers[name]
             arrays[buffer] = self.backend.asarray(value.reshape(-1), buffer.value.dtype)
-        despite_interrupt(lambda: store(arrays))
+        with defer_interrupts():
+            store(arrays)
 
     def backward(self, dy: Any, cache: BatchNorm2dCache) -> Backward:
         check_cache(self, cache, BatchNorm2dCache)

@@ -44,7 +44,7 @@ class LayerNorm(Layer):
         if self.affine:
             weight, bias = self._param("weight").reshape(-1), self._param("bias").reshape(-1)
         y, statistics = self.backend.run(layer_norm_forward, self._rows(x), weight, bias, self.eps)
-        return y.reshape(shape), self._with_origin(LayerNormCache(x, weight, *statistics))
+        return y.reshape(shape), LayerNormCache(x, weight, *statistics)
 
     def backward(self, dy: Any, cache: LayerNormCache) -> Backward:
         check_cache(self, cache, LayerNormCache)

@@ -38,7 +38,7 @@ class RMSNorm(Layer):
         y, (rrms,) = self.backend.run(
             rms_norm_forward, x.reshape(-1, weight.size), weight, self.eps
         )
-        return y.reshape(shape), self._with_origin(RMSNormCache(x, weight, rrms))
+        return y.reshape(shape), RMSNormCache(x, weight, rrms)
 
     def backward(self, dy: Any, cache: RMSNormCache) -> Backward:
         check_cache(self, cache, RMSNormCache)

@@ -20,7 +20,7 @@ def test_profile():
         "Forward. On the emulator: launches 1, global bytes read 1,024, written 16" in done.output
     )
     assert re.search(r"reduction\.py:\d+ +1,024 .*load_row", done.output)
-    assert re.search(r"reduction\._backward +1 +\d+ +0 ", done.output)
+    assert re.search(r"reduction\.reduction_backward_kernel +1 +\d+ +0 ", done.output)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def assert_undisturbed(layer, *inputs, train=True, earlier=()):
     dy = ones_like(y) if isinstance(y, tuple) else np.cos(np.arange(y.size)).reshape(y.shape)
     expected = copy.deepcopy(layer.backward(dy, cache))
     outputs = y if isinstance(y, tuple) else (y,)
-    for array in (*inputs, *outputs, *earlier, *layer.params.values()):
+    for array in (*inputs, *outputs, *earlier, *layer.params.values(), *layer.buffers.values()):
         np.asarray(array)[...] = 0
     np.testing.assert_equal(layer.backward(dy, cache), expected)
 

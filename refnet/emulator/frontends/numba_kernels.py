@@ -118,8 +118,8 @@ def _parse(
         program = parse(modules, overload and overload.entry_name)
     compiled = CompiledKernel(
         program,
-        name=function.__qualname__,
-        title=f"{Path(function.__code__.co_filename).stem}.{function.__qualname__.split('.<')[0]}",
+        name=function.__name__,
+        title=f"{Path(function.__code__.co_filename).stem}.{function.__name__}",
         max_shared_bytes=DEFAULT_SHARED_BYTES,  # Numba does not opt in to more
         resources=resources,
         variable_names={symbol: variable_of(symbol) for symbol in program.variables},

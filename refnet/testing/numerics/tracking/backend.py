@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 import refnet.testing.numerics.tracking.functions  # noqa: F401 (it fills the table of known functions)
 from refnet._util.dtypes import is_float_type
 from refnet.core.backends import CPU, CpuBackend, Function, Tensor
-from refnet.cpu.attention import attention_backward, attention_forward
+from refnet.cpu.attention import attention_backward
 from refnet.cpu.conv2d import conv2d_forward
 from refnet.cpu.elu import elu_backward
 from refnet.cpu.linear import linear_forward
@@ -20,7 +20,6 @@ from refnet.testing.numerics.precision import unit_roundoff
 from refnet.testing.numerics.tracking.array import Tracked, stored
 from refnet.testing.numerics.tracking.overrides import (
     attention_backward_from_stored_output,
-    attention_forward_scaling_the_scores,
     starting_from_the_bias,
 )
 from refnet.testing.numerics.tracking.pooling import POOLING
@@ -32,7 +31,6 @@ OVERRIDES: dict[Function, Function] = {
     **POOLING,
     linear_forward: partial(starting_from_the_bias, linear_forward),
     conv2d_forward: partial(starting_from_the_bias, conv2d_forward),
-    attention_forward: attention_forward_scaling_the_scores,
     attention_backward: attention_backward_from_stored_output,
 }
 
