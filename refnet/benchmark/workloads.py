@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refnet._util.dtypes import as_dtype
+from refnet.benchmark.timers import Timer
 from refnet.core.checks import Shape
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS, create
@@ -39,22 +40,25 @@ FUSED: dict[str, Fused] = {
 }
 
 
-def sweep(label: str, place: str, dtype: str = "float32") -> list[Shape]:
-    """On a GPU every input of a memory-bound layer has 256 MB or more, far beyond its cache."""
-    if place == "emulator":
-        return [(8, 64)]
-    if place == "gpu" and label in FUSED:
+# The shapes at which a layer is timed in each place, unless its spec has its own. On a GPU every
+# input of a memory-bound layer has 256 MB or more, far beyond the card's cache.
+SHAPES: dict[str, list[Shape]] = {
+    "cpu": [(32_768, 32), (4096, 1024)],
+    "emulator": [(8, 64)],
+    "gpu": [(524_288, 128), (16_384, 4096), (8192, 32_768)],
+}
+MATRIX_SHAPES = SHAPES | {"cpu": [(1024, 256)], "gpu": [(1024, 1024), (4096, 4096)]}
+
+
+def sweep(label: str, timer: Timer, dtype: str = "float32") -> list[Shape]:
+    if timer.on_gpu and label in FUSED:
         from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores  # It loads Numba.
 
         if has_tensor_cores(as_dtype(dtype)):
             return [FUSED[label].shape]
-    if own := benchmark_of(all_specs()[SUITE[label][0]]).shapes.get(place):
-        return list(own)
-    if SUITE[label][0] in MATRICES:
-        return [(1024, 1024), (4096, 4096)] if place == "gpu" else [(1024, 256)]
-    if place == "gpu":
-        return [(524_288, 128), (16_384, 4096), (8192, 32_768)]
-    return [(32_768, 32), (4096, 1024)]
+    name = SUITE[label][0]
+    usual = MATRIX_SHAPES if name in MATRICES else SHAPES
+    return list(benchmark_of(all_specs()[name]).shapes.get(timer.place) or usual[timer.place])
 
 
 @dataclass(frozen=True)

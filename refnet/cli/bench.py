@@ -65,7 +65,7 @@ def bench(
         jobs = [
             (label, sizes)
             for label in labels
-            for sizes in shapes or sweep(label, timer.place, str(dtype))
+            for sizes in shapes or sweep(label, timer, str(dtype))
         ]
         try:
             tracked = with_progress_bar(jobs, timer.place)

@@ -93,11 +93,24 @@ def write_checkpoint(
 
 
 def _outdated_files(folder: Path, files: Mapping[str, bytes]) -> list[str]:
-    if not any((folder / name).exists() for name in (CONFIG, WEIGHTS, INDEX)):
-        # There is no older model, so a tokenizer here was put here for the new one. It stays,
-        # unless the model brings its own, with which it must not be mixed.
-        return [GENERATION_CONFIG, *(TOKENIZER_FILES if TOKENIZER in files else ())]
-    shards = [path.name for path in folder.glob("model-?????-of-?????.safetensors")]
+    """A tokenizer or an image processor that can serve the new model may be the user's only copy.
+
+    So it stays, unless the model brings its own, with which it must not be mixed.
+    """
+    outdated = [GENERATION_CONFIG, INDEX]
+    outdated += [path.name for path in folder.glob("model-?????-of-?????.safetensors")]
     with suppress(OSError, ValueError):  # There may be no index, or a broken one.
-        shards += _shards(folder)
-    return [*SMALL_FILES, INDEX, *shards]
+        outdated += _shards(folder)
+    takes_other_input = _holds_another_kind_of_model(folder, parse_json(CONFIG, files[CONFIG]))
+    for group in ((*TOKENIZER_FILES, CHAT_TEMPLATE), IMAGE_PROCESSOR_FILES):
+        if takes_other_input or not files.keys().isdisjoint(group):
+            outdated += group
+    return outdated
+
+
+def _holds_another_kind_of_model(folder: Path, config: Mapping[str, Any]) -> bool:
+    try:
+        old = parse_json(CONFIG, (folder / CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return any(old.get(name) != config.get(name) for name in ("model_type", "vocab_size"))

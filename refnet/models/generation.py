@@ -94,7 +94,8 @@ class GenerationConfig:
         if settings.get("cache_implementation") == "quantized":  # It rounds the keys and values.
             fixed["cache_implementation"] = None
         check_settings(file, settings, GENERATION_SETTINGS - fixed.keys(), fixed)
-        given = {field.name: settings.get(field.name) for field in fields(cls)}
+        unused = () if is_sampling else ("temperature", "top_k", "top_p", "min_p")
+        given = {f.name: settings.get(f.name) for f in fields(cls) if f.name not in unused}
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def adjust(self, logits: np.ndarray, text: np.ndarray, new_tokens: int) -> np.ndarray:

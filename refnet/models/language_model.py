@@ -154,12 +154,15 @@ class LanguageModel(Pretrained):
 
     def _refuse_padding(self, ids: np.ndarray, settings: GenerationConfig) -> None:
         """The models take no mask, so they would read the padding of a short prompt as text."""
-        # A token that also begins or ends texts may well be meant as text.
-        pads = set(settings.pad_token_id) - {*settings.eos_token_id, self.config.bos_token_id}
-        is_pad = np.isin(ids, list(pads))
+        # transformers takes a token that also ends texts for text, and so does refnet.
+        is_pad = np.isin(ids, list(set(settings.pad_token_id) - set(settings.eos_token_id)))
+        # One such token at an end may be meant as text, as when it is also the one that begins
+        # texts. It counts as padding only beside a longer prompt, which has none.
+        is_ragged = not is_pad.any(axis=1).all()
+        least = 1 if is_ragged and self.config.bos_token_id not in settings.pad_token_id else 2
         for row, is_text in enumerate(~is_pad):
-            # Padding lies only at the ends of a prompt, and a batch's longest prompt has none.
-            if not is_text.all() and np.trim_zeros(is_text).all() and not is_pad.any(axis=1).all():
+            between_the_ends = np.trim_zeros(is_text)
+            if is_text.any() and between_the_ends.all() and np.sum(~is_text) >= least:
                 got = f"is padded with the pad_token_id, {ids[row, ~is_text][0]}"
                 expected = "prompts of one length. Generate from each prompt on its own"
                 raise ValueError(error_message(self, f"ids[{row}]", got, expected))

@@ -16,7 +16,6 @@ from refnet.core.inputs import as_numbers
 from refnet.core.layer import Layer
 from refnet.models.checkpoint import CONFIG, parse_json, to_json, write_checkpoint
 from refnet.models.config import Config
-from refnet.models.hub import not_cached
 
 
 class Pretrained(Layer):
@@ -33,14 +32,14 @@ class Pretrained(Layer):
     files: Mapping[str, bytes] = {}  # the small files that came with the weights
     uncached_files: frozenset[str] = frozenset()  # those that the hub has, but could not supply
 
-    def check_cached(self, name: str) -> None:
-        """Without a file that the model is known to have, a result could silently be wrong."""
-        if name in self.uncached_files:
-            raise not_cached(f"the model's {name}")
-
     def read_json(self, name: str) -> dict[str, Any]:
         """One of the model's `files`, parsed. If it has no such file, the dict is empty."""
-        self.check_cached(name)
+        if name in self.uncached_files:
+            warnings.warn(
+                f"the model's {name} is not in the cache, so its settings are not applied, as in "
+                "transformers. Load the model once with a network connection",
+                stacklevel=2,
+            )
         return parse_json(name, self.files[name]) if name in self.files else {}
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -23,7 +23,7 @@ from refnet.models.checkpoint import (
     to_json,
 )
 from refnet.models.config import check_settings, names
-from refnet.models.hub import from_extra
+from refnet.models.hub import from_extra, not_cached
 from refnet.models.pretrained import Pretrained
 
 GENERIC = "PreTrainedTokenizerFast"  # the class that takes tokenizer.json as it is
@@ -53,7 +53,7 @@ USAGE = names("""
     model_max_length max_len max_length stride padding_side truncation_side truncation_strategy
     pad_to_multiple_of pad_token_type_id model_input_names processor_class chat_template
     use_default_system_prompt response_template response_schema chat_control_tokens
-    sanitize_control_tokens
+    sanitize_control_tokens padding truncation return_tensors
 """)
 # transformers ignores these where there is a tokenizer.json. In particular, that file's
 # post-processor decides whether a text gets a first or a last token, and add_bos_token does not.
@@ -66,7 +66,8 @@ IRRELEVANT = USAGE | names("""
 
 def read_tokenizer(model: Pretrained) -> Any:
     """The `tokenizers.Tokenizer` that the model's files describe."""
-    model.check_cached(TOKENIZER)
+    if TOKENIZER in model.uncached_files:
+        raise not_cached(f"the model's {TOKENIZER}")
     if TOKENIZER not in model.files:
         remedy = "transformers writes one with AutoTokenizer.from_pretrained and save_pretrained"
         raise FileNotFoundError(f"the model came with no {TOKENIZER}; {remedy}")
@@ -92,9 +93,12 @@ def read_tokenizer(model: Pretrained) -> Any:
 
 def files_with_tokenizer(model: Pretrained, tokenizer: Any) -> dict[str, bytes]:
     """The model's files, in which this tokenizer takes the place of the one that they describe."""
+    # A tokenizer from transformers wraps a tokenizers.Tokenizer, and adds special tokens' roles.
+    given_roles = getattr(tokenizer, "special_tokens_map", {})
+    tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(tokenizer, from_extra("tokenizers", "text").Tokenizer):
         got = f"is a {type(tokenizer).__name__}"
-        expected = "a tokenizers.Tokenizer, such as the backend_tokenizer of one from transformers"
+        expected = "a tokenizers.Tokenizer, or a tokenizer from transformers"
         raise TypeError(error_message(model, "tokenizer", got, expected))
     try:
         contents = tokenizer.to_str()
@@ -106,7 +110,7 @@ def files_with_tokenizer(model: Pretrained, tokenizer: Any) -> dict[str, bytes]:
         old = model.read_json(TOKENIZER_CONFIG)
         original = read_tokenizer(model)
         splits_alike = original.encode_special_tokens == tokenizer.encode_special_tokens
-        if splits_alike and original.to_str() == contents:
+        if not given_roles and splits_alike and original.to_str() == contents:
             return dict(model.files)
         kind = _class_of(model, original, old)
         old = CLASSES[kind] | _special_tokens(model, old)
@@ -114,7 +118,8 @@ def files_with_tokenizer(model: Pretrained, tokenizer: Any) -> dict[str, bytes]:
     # A special token keeps its role only if the tokenizer has it, since loading would add it.
     added = tokenizer.get_added_tokens_decoder().values()
     special = [token.content for token in added if token.special]
-    roles = {name: _content(value) for name, value in old.items() if _names_a_token(name, value)}
+    known = old | given_roles
+    roles = {name: _content(value) for name, value in known.items() if _names_a_token(name, value)}
     roles = {name: content for name, content in roles.items() if content in special}
     settings = {name: value for name, value in old.items() if name in USAGE} | roles
     settings[EXTRA] = [token for token in special if token not in roles.values()]

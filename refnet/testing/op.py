@@ -135,7 +135,7 @@ class Op(Layer):
         trace = self._trace()
         if trace.tracker:
             upstream = map_outputs(
-                lambda g: g if g is None else Traced(trace, _under(trace, g), False), dy
+                lambda g: g if g is None else Traced(trace, _under(trace, g), is_constant=False), dy
             )
             arguments = [upstream, *self._wrapped(trace, arrays)]
             gradients = self._backward.traced(trace, arguments, gradients)

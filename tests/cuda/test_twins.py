@@ -1,4 +1,4 @@
-"""refnet/cpu and refnet/cuda are there to be read side by side, and cuda computes for itself.
+"""cpu/ and cuda/tuned/ are there to be read side by side, and the kernels compute for themselves.
 
 Each check is also run on planted faults, to show that it can fail.
 """

@@ -165,10 +165,15 @@ def test_a_save_deletes_the_files_of_an_older_model_and_no_others(folder):
     assert contents(folder).keys() == {"config.json", "model.safetensors", *unrelated}
 
 
-def test_a_tokenizer_that_was_saved_before_the_first_model_stays(tmp_path):
-    (tmp_path / "tokenizer.json").write_text("mine")
-    small("gpt2").save_pretrained(tmp_path)
-    assert (tmp_path / "tokenizer.json").read_text() == "mine"
+@pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "processor_config.json"])
+def test_what_was_saved_beside_a_model_stays_until_the_vocabulary_changes(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    for dtype in ("float32", "float32", "float16"):
+        (tmp_path / "generation_config.json").write_text("{}")
+        small("gpt2").astype(dtype).save_pretrained(tmp_path)
+        assert contents(tmp_path).keys() == {"config.json", "model.safetensors", name}
+    small("gpt2", vocab_size=50).save_pretrained(tmp_path)
+    assert not (tmp_path / name).exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")

@@ -177,4 +177,33 @@ def test_settings_that_leave_no_token():
 def test_a_padded_batch_is_refused(padded):
     with pytest.raises(ValueError, match=r"ids\[1\] is padded with the pad_token_id, 0"):
         small("llama", pad_token_id=0).stream([[1, 2, 3], padded], 1)
-    assert small("llama", pad_token_id=0).generate([padded], 1).shape == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("pad", "ids"),
+    [
+        (0, [[0, 0, 0, 3, 5], [0, 4, 6, 7, 9]]),
+        (0, [[3, 5, 0, 0]]),
+        (1, [[1, 1, 1, 3, 5], [8, 4, 6, 7, 9]]),  # This token also begins texts.
+    ],
+)
+def test_a_run_of_padding_is_refused_in_any_batch(pad, ids):
+    with pytest.raises(ValueError, match=r"ids\[0\] is padded"):
+        small("llama", pad_token_id=pad, bos_token_id=1).stream(ids, 1)
+
+
+@pytest.mark.parametrize(
+    ("pad", "ids"), [(0, [[0, 1, 2]]), (0, [[3, 0, 0, 5]]), (1, [[1, 3], [4, 5]])]
+)
+def test_the_padding_token_may_be_part_of_a_text(pad, ids):
+    expected = small("llama").generate(ids, 1)
+    assert np.array_equal(
+        small("llama", pad_token_id=pad, bos_token_id=1).generate(ids, 1), expected
+    )
+
+
+def test_a_setting_for_sampling_cannot_stop_greedy_decoding():
+    model = with_settings(reciting([1, 2, 3]), top_k=-1)
+    assert model.generate([[1]], 2).tolist() == [[1, 2, 3]]
+    with pytest.raises(ValueError, match="top_k is -1"):
+        model.generate([[1]], 2, seed=0)

@@ -163,6 +163,18 @@ def test_an_assigned_tokenizer_takes_nothing_from_the_old_one(tmp_path):
     assert load_pretrained(tmp_path).tokenizer.to_str() == byte_fallback().to_str()
 
 
+def test_a_tokenizer_from_transformers_is_saved_with_its_roles(tmp_path):
+    auto = peer("transformers").AutoTokenizer
+    theirs = auto.from_pretrained(write_model(tmp_path), padding=True, truncation=True)
+    theirs.save_pretrained(tmp_path)  # This writes those two options into tokenizer_config.json.
+    assert load_pretrained(tmp_path).tokenizer.encode("a b").ids == theirs.encode("a b")
+
+    model = small("gpt2")
+    model.tokenizer = theirs
+    model.save_pretrained(tmp_path / "new")
+    assert auto.from_pretrained(tmp_path / "new").eos_token == "<|endoftext|>"
+
+
 def test_a_copy_of_the_model_still_splits_special_tokens(tmp_path):
     model = load_pretrained(write_model(tmp_path, files={CONFIG: {"split_special_tokens": True}}))
     assert model.tokenizer.encode("<|endoftext|>").ids == list(b"<|endoftext|>")

@@ -1,5 +1,7 @@
 """The benchmark's comparison with PyTorch's FlashAttention, rehearsed at a small size."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from refnet.benchmark.measure import measure
@@ -9,8 +11,9 @@ from refnet.cuda.runtime.choice import current_executor
 
 
 def test_a_gpu_runs_the_large_size_in_sixteen_bits_alone():
-    assert sweep("attention causal", "gpu", "bfloat16") == [(4, 16, 4096, 64)]
-    assert (4, 16, 4096, 64) not in sweep("attention causal", "gpu", "float32")
+    gpu = SimpleNamespace(place="gpu", on_gpu=True)
+    assert sweep("attention causal", gpu, "bfloat16") == [(4, 16, 4096, 64)]
+    assert (4, 16, 4096, 64) not in sweep("attention causal", gpu, "float32")
 
 
 @pytest.mark.thorough

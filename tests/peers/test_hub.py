@@ -153,7 +153,7 @@ def test_a_cache_that_lacks_only_what_is_not_needed(
     assert (done.stdout, done.stderr) == (TEXT + "\n", "")
 
 
-def test_a_cache_that_lacks_settings_gives_logits_but_no_text(
+def test_a_cache_that_lacks_settings_serves_as_a_folder_would_and_names_them(
     folder, hub, fill_cache, client, generate, dead_port, tmp_path
 ):
     needed = [path.name for path in folder.iterdir()]
@@ -164,16 +164,13 @@ def test_a_cache_that_lacks_settings_gives_logits_but_no_text(
         import sys, refnet
         model = refnet.load_pretrained("own/model")
         print(chr(model([[0]]).argmax()))
-        for needs_a_file in (lambda: model.tokenizer, lambda: model.generate([[0]])):
-            try:
-                needs_a_file()
-            except ConnectionError as error:
-                print(str(error).partition(" is not in the cache")[0])
+        print(model.tokenizer.decode(model.generate([[0]], 2)[0, 1:]))
         model.save_pretrained(sys.argv[1])
     """
     done = client(dead_port, "-c", script, tmp_path / "saved")
-    files = ["the model's tokenizer_config.json", "the model's generation_config.json"]
-    assert done.stdout.splitlines() == [TEXT[1], *files]
+    assert done.stdout.splitlines() == [TEXT[1], TEXT[1:3]]
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        assert f"the model's {name} is not in the cache" in done.stderr
     assert "saved without its generation_config.json, tokenizer_config.json" in done.stderr
     assert generate("own/model", hub.server_port).stdout == TEXT + "\n"
 

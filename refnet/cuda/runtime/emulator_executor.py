@@ -21,13 +21,14 @@ class EmulatorExecutor:
     name, is_gpu, compiles, interop = "emulator", False, True, None
 
     def __init__(self) -> None:
-        self._options = {checked: Options(architecture(), checked) for checked in (False, True)}
+        self._target = architecture()
+        self._options = {checked: Options(self._target, checked) for checked in (False, True)}
 
     def hardware(self) -> str:
         return f"{platform.system()} {platform.machine()}"
 
     def compute_capability(self) -> tuple[int, int]:
-        return self._options[False].arch.cc
+        return self._target.cc
 
     def allocate(self, size: int, dtype: np.dtype) -> tuple[Buffer, object]:
         return device_array(size, dtype), None

@@ -265,14 +265,14 @@ def _store_shared(
         for v in range(VEC_SIZE):
             shared[uint32(at + v * shared_ld)] = values[v]
     else:
-        store_vector(values, 0, shared, at, VEC_SIZE)
+        store_vector(values, k=0, array=shared, offset=at, count=VEC_SIZE)
 
 
 @device_function
 def _masked_load(values: Registers, x: Buffer, offset: int, valid: int, aligned: bool) -> None:
     """Load a vector of which only the first `valid` elements exist. The rest read as 0."""
     if aligned and valid >= VEC_SIZE:
-        load_vector(values, 0, x, offset, VEC_SIZE)
+        load_vector(values, k=0, array=x, offset=offset, count=VEC_SIZE)
     else:
         for v in range(VEC_SIZE):
             values[v] = 0
@@ -283,7 +283,7 @@ def _masked_load(values: Registers, x: Buffer, offset: int, valid: int, aligned:
 @device_function
 def _masked_store(y: Buffer, offset: int, values: Registers, valid: int, aligned: bool) -> None:
     if aligned and valid >= VEC_SIZE:
-        store_vector(values, 0, y, offset, VEC_SIZE)
+        store_vector(values, k=0, array=y, offset=offset, count=VEC_SIZE)
     else:
         for v in range(VEC_SIZE):
             if v < valid:

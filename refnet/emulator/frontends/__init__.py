@@ -33,7 +33,7 @@ def emulate(
     Threads that are still running after `max_instructions` are taken to be in an endless loop.
     `arch` is the GPU's architecture, such as "sm_90".
     """
-    options = Options(architecture(arch), True, max_instructions)
+    options = Options(architecture(arch), checked=True, max_instructions=max_instructions)
     if isinstance(kernel, ptx_kernels.LoadedKernel):
         options = options if arch else options._replace(arch=kernel._arch)
         return EmulatedKernel(partial(ptx_kernels.launch, kernel, options), unpack)

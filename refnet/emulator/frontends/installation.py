@@ -16,7 +16,7 @@ def install(*, max_instructions: int | None = 1_000_000, arch: str | None = None
 
     This is `refnet run` for a notebook. Neither library is imported until the program imports it.
     """
-    options = Options(architecture(arch), True, max_instructions)
+    options = Options(architecture(arch), checked=True, max_instructions=max_instructions)
     if emulator_is_installed.is_set() and options.arch != architecture():
         raise ValueError(f"arch is {arch!r}, but the emulator is installed as {architecture()}")
     when_imported("numba.cuda", partial(numba_device.install, options))

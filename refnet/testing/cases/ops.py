@@ -23,7 +23,7 @@ HARD_WIDTHS = (3, 33, 257)
 MAX_WORK = 6e6  # elements that pass through NumPy's calls, in one case
 # A sum of more terms may lose so much to rounding that its tolerance would allow anything.
 LONGEST_SUM = 2**17
-# exp of these overflows float32, but exp of twice as much is still a number in float64.
+# exp(300) overflows float32, which is the point, while the float64 reference can hold exp(600).
 LARGEST_LOGIT = 300
 SMALLEST_POSITIVE = 1e-4  # a normal number in every dtype
 

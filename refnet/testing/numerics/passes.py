@@ -96,7 +96,7 @@ def finish_passes(layer: Layer, inputs: tuple[Any, ...], y: Any, cache: Any, dy:
     y = map_outputs(_host_copy, y)
     results = named_outputs(y)
     if map_outputs(np.shape, y) != map_outputs(np.shape, dy):
-        return results  # a backward pass would only raise, and hide this
+        return results  # A backward pass would raise, and hide that the output's shape is wrong.
     gradients = gradients_of(layer, inputs, dy, cache)
     return results | {name: _host_copy(gradient) for name, gradient in gradients.items()}
 

@@ -69,11 +69,13 @@ def padded_with(mode: Any, layer: Conv2d, x: Any, weight: Any, bias: Any = None)
 
 
 def dx_with_a_flipped_kernel(layer: Conv2d, dy: Any, x: Any, weight: Any, bias: Any = None) -> Any:
-    return conv2d_backward(dy, x, weight[:, :, ::-1, ::-1], False, *layer._options())[0]
+    has_bias = False
+    return conv2d_backward(dy, x, weight[:, :, ::-1, ::-1], has_bias, *layer._options())[0]
 
 
 def dweight_of(images: slice, layer: Conv2d, dy: Any, x: Any, weight: Any, bias: Any = None) -> Any:
-    return conv2d_backward(dy[images], x[images], weight, False, *layer._options())[1]
+    has_bias = False
+    return conv2d_backward(dy[images], x[images], weight, has_bias, *layer._options())[1]
 
 
 KNOWN_BUGS = [

@@ -28,6 +28,8 @@ from refnet.testing.operators.shared.statistics import lse_of_the_logits
 from refnet.testing.sizes import ROWS_AND_WIDTH
 from refnet.testing.spec import Benchmark, Docs, Example, Labels, OnnxNode, Spec
 
+EVERYWHERE = True  # as a mask, which broadcasts to every element
+
 
 def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("labels", [(rows, cols), Labels((rows,), cols)])
@@ -91,13 +93,13 @@ def _labels(rng: Generator, logits: np.ndarray) -> np.ndarray:
 def nan_if_all_are_ignored(run: CandidateRun) -> Amendment | None:
     if not np.all(np.asarray(run.inputs[1]) == run.layer.ignore_label):
         return None
-    return both(accepting(run, OUTPUT, True, np.nan), accepting(run, DX, True, np.nan))
+    return both(accepting(run, OUTPUT, EVERYWHERE, np.nan), accepting(run, DX, EVERYWHERE, np.nan))
 
 
 def nan_for_zero_times_infinity(run: CandidateRun) -> Amendment | None:
     target = np.asarray(run.inputs[1])
     occurs = target.shape == run.x.shape and np.any((target == 0) & (run.x == -np.inf))
-    return accepting(run, OUTPUT, True, np.nan) if occurs else None
+    return accepting(run, OUTPUT, EVERYWHERE, np.nan) if occurs else None
 
 
 def mean_loss(layer: SoftmaxCrossEntropy, p: np.ndarray, target: np.ndarray) -> Any:

@@ -66,12 +66,12 @@ def _conditions(failed: Sequence[Sizes], passed: Sequence[Sizes]) -> Iterator[Co
     for name in names:
         lengths = [sizes[name] for sizes in failed]
         below = max((s[name] for s in passed if s[name] < min(lengths)), default=0)
-        if below > 2:  # so few elements leave little to get wrong
+        if below > 2:  # Passing with one or two elements says little about a limit.
             yield _above(name, below)
         if len(failed) > 1 and any(s[name] > max(lengths) for s in passed):
             yield _at_most(name, max(lengths))
     if len(failed) < 4:
-        return  # so few would meet one of the other conditions by chance
+        return  # So few failures could share one of the conditions below by mere chance.
     for a, b in permutations(names, 2):
         yield _exceeds(a, b)
     for a, b in combinations(names, 2):

@@ -12,7 +12,8 @@ from numba import types
 from numba.cuda.extending import intrinsic
 
 WORD, FLOAT, ADDRESS = ir.IntType(32), ir.FloatType(), ir.IntType(64)
-INDEX, PLACE = types.int64, types.UniTuple(types.int64, 2)  # A place is an (r, c).
+INDEX = types.int64
+PLACE = types.UniTuple(INDEX, 2)  # the row and the column of a register in a thread's fragment
 SHARED = 3  # LLVM's number for the address space of shared memory
 QUARTERS = [(0, 0), (1, 0), (0, 2), (1, 2)]  # the registers of 16 × 16 elements, in PTX's order
 

@@ -53,7 +53,7 @@ def register_tiling(real: Real, block_tile: int, register_tile: int) -> Tiling:
     @device_function
     def store_shared(shared: Buffer, buffer: int, values: Registers, rank: int, k: int) -> None:
         at = buffer * buffer_size + k * shared_ld + rank * VEC_SIZE
-        store_vector(values, 0, shared, at, VEC_SIZE)
+        store_vector(values, k=0, array=shared, offset=at, count=VEC_SIZE)
 
     @device_function
     def multiply(acc: Registers, a_shared: Buffer, b_shared: Buffer, buffer: int) -> None:

@@ -42,7 +42,8 @@ class Handoffs:
         self.are_possible = False  # until some thread passes a fence, there is nothing to log
         self._clocks = clocks
         self._log: list[Callable[[], None]] = []
-        # A bound is (who, time). Thread t of the launch is t, and block b is ~b.
+        # Each bound is a pair (who, time), and stands for all that `who` did before that time.
+        # Threads and blocks share one numbering: thread t is t, and block b is -1 - b.
         self._bounds: list[tuple[int, int]] = []
         self._bits: dict[tuple[int, int], int] = {}
         self._known: defaultdict[int, int] = defaultdict(int)  # by thread or block
@@ -52,7 +53,8 @@ class Handoffs:
         # After a barrier or syncwarp, any thread of the block or warp can release what the others
         # fenced before it. The key is that group's size and number, and the scope.
         self._pooled: defaultdict[tuple[int, int, int], int] = defaultdict(int)
-        self._not_pooled: defaultdict[int, set[int]] = defaultdict(set)  # threads, by that size
+        # For each size of group, the threads whose latest fence is not yet in `_pooled`.
+        self._not_pooled: defaultdict[int, set[int]] = defaultdict(set)
         self._vector_clock = lru_cache(64)(self._as_vector_clock)
 
     def begin(self, lanes: Lanes) -> None:

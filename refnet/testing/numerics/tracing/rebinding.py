@@ -92,7 +92,7 @@ def _replacements(trace: Trace) -> dict[int, Function]:
 
     def creating(function: Function, *args: Any, **options: Any) -> Any:
         array = function(*args, **options)
-        return Traced(trace, array, True) if array.dtype.kind in "biuf" else array
+        return Traced(trace, array, is_constant=True) if array.dtype.kind in "biuf" else array
 
     def converting(function: Function, x: Any, dtype: Any = None, **options: Any) -> Any:
         x = _stacked(x)
