@@ -24,6 +24,7 @@ if sys.platform != "win32":
 Contents = bytes | Iterable[bytes | memoryview]  # the whole file, or one piece after another
 
 MAX_LINKS = 40  # in one chain of symbolic links, as on Linux
+LOCK_SECONDS = 2.0  # the longest wait for another writer
 TEMPORARY = ".refnet-{}.tmp"
 
 
@@ -153,20 +154,30 @@ def _folder_lock(folder: Path) -> Iterator[None]:
     """Writers take turns to create and to rename their files, though they write at the same time.
 
     So none deletes a file that another has yet to lock, and two sets of files are never mixed.
+    A turn is short. A lock that lasts is another program's, such as `flock`, and is not waited for.
     """
+    deadline = time.monotonic() + LOCK_SECONDS
     with ExitStack() as stack:
-        with suppress(OSError):  # A folder that cannot be locked may still be written to.
-            if sys.platform == "win32":
-                # Windows deletes this file when it is closed, even if the process is killed.
-                flags = os.O_CREAT | os.O_EXCL | os.O_TEMPORARY
-                while True:
-                    with suppress(FileExistsError):
-                        stack.callback(os.close, os.open(folder / ".refnet.lock", flags))
-                        break
-                    time.sleep(0.01)
-            else:
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork may share it.
+        while time.monotonic() < deadline:
+            try:
+                _lock(folder, stack)
+                break
+            except (BlockingIOError, FileExistsError):
+                time.sleep(0.002)
+            except OSError:  # A folder that cannot be locked may still be written to.
+                break
         yield
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    """Lock the folder until `stack` closes, or raise at once."""
+    with ExitStack() as held:
+        if sys.platform == "win32":
+            # Windows deletes this file when it is closed, even if the process is killed.
+            flags = os.O_CREAT | os.O_EXCL | os.O_TEMPORARY
+            held.callback(os.close, os.open(folder / ".refnet.lock", flags))
+        else:
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork may share it.
+        stack.enter_context(held.pop_all())

@@ -108,8 +108,9 @@ class Layer:
 
     def _check_attribute(self, name: str, value: Any) -> None:
         """Refuse what would be accepted and then have no effect, or the wrong one."""
+        is_built_in = any(is_refnets(c.__module__) for c in type(self).__mro__ if c is not Layer)
         for what, own in (("params", self._own_params), ("buffers", self._own_buffers)):
-            if name in own and is_refnets(self.__module__) and not isinstance(value, bool):
+            if name in own and is_built_in and not isinstance(value, bool):
                 remedy = f"write layer.{what}[{name!r}] = values"
                 raise AttributeError(f"{type(self).__name__}: to set its {name}, {remedy}")
         for path, child in Tree({name: value}, Layer).layers.items():

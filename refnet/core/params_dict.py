@@ -20,7 +20,7 @@ class Params(dict[str, Tensor]):
     """A layer's arrays as they were when it was asked. Assigning to a name sets the layer's too."""
 
     def __init__(
-        self, owner: object, backend: Backend, what: str, find: Callable[[], dict[str, Parameter]]
+        self, owner: Any, backend: Backend, what: str, find: Callable[[], dict[str, Parameter]]
     ) -> None:
         self._owner, self._backend, self._what, self._find = owner, backend, what, find
         self._refresh(find())
@@ -42,7 +42,11 @@ class Params(dict[str, Tensor]):
         self.update({name: value})
 
     def __ior__(self, values: Any) -> Self:  # type: ignore[override, misc]
-        self.update(values)
+        if self._owner._is_being_built:  # `self.params |= {...}` in `__init__` may declare more.
+            setattr(self._owner, self._what, {**self, **dict(values)})
+            self._refresh(self._find())
+        else:
+            self.update(values)
         return self
 
     def setdefault(self, name: str, default: Any = None) -> Tensor:
@@ -82,19 +86,23 @@ def set_all(
     if not isinstance(values, Mapping):
         raise TypeError(error_message(layer, what, f"is a {type(values).__name__}", "a dict"))
     childrens = {name: parameter for name, parameter in every.items() if name not in own}
+    is_bare_layer = type(layer).__base__ is object  # an instance of Layer itself
     if layer._is_being_built:
-        own = {}
-        new_names = [name for name in values if name not in childrens]
-    elif is_refnets(layer.__module__) and type(layer).__base__ is not object:
-        new_names = []  # It is one of refnet's layers, and not a bare Layer.
+        # One that is given its own array stays the same Parameter, and so keeps its ties.
+        own = {name: p for name, p in own.items() if values.get(name) is p.value}
+        new_names = [name for name in values if name not in childrens and name not in own]
+    elif is_refnets(layer.__module__) and not is_bare_layer:
+        new_names = []
     else:
         # Beside children, a name with a dot is taken for one of theirs, even if it is misspelt.
         new_names = [n for n in values if n not in every and not (childrens and "." in n)]
 
     new = {name: _declared(layer, layer.backend, what, name, values[name]) for name in new_names}
     assigned = {name: value for name, value in values.items() if name not in new}
-    sets_only_own = (values or layer._is_being_built) and assigned.keys() <= own.keys()
-    existing = own if sets_only_own else {**own, **childrens}
+    # After `__init__`, an empty dict is a mistake, and not a way of leaving the children out.
+    is_empty = not values and not layer._is_being_built
+    includes_children = is_empty or not assigned.keys() <= own.keys()
+    existing = {**own, **childrens} if includes_children else own
     check_names(layer, what, assigned, aliases(existing).values())
     if assigned:
         assign(layer, layer.backend, existing, assigned)

@@ -2,8 +2,14 @@
 
 A cache refers to inputs, outputs and weights, and NumPy lets their owner write into them:
 `y, cache = f.forward(x); x += y` would change the gradients. So arrays are copied where they pass
-between the user's code and a `forward`. refnet's layers never write into an array, and pass them to
-each other as they are. `layer(x)` keeps no cache, and copies nothing. For weights, see `Parameter`.
+into or out of the user's code. refnet's layers never write into an array, and pass them to each
+other as they are. For weights, see `Parameter`.
+
+    who calls `forward`    whose `forward` it is    inputs and output
+    the user               anyone's                 copied
+    a layer of refnet's    the user's               copied
+    a layer of refnet's    refnet's                 not copied
+    `layer(x)`             anyone's                 not copied, since no cache is kept
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,11 +30,11 @@ forward_author = _author.get
 def forward_on_copies(
     forward: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    """Call a layer's `forward`. If the user's code is calling, it gives and gets only copies."""
+    """Call a layer's `forward`. Where the user's code is on either side, only copies pass."""
     if is_inferring():
         return call_as(None, forward, inputs, options)
     author: Author = "refnet" if is_refnets(forward.__module__) else "user"
-    if forward_author() == "refnet":
+    if forward_author() == author == "refnet":
         return call_as(author, forward, inputs, options)
 
     copies: dict[int, np.ndarray] = {}
@@ -36,7 +42,7 @@ def forward_on_copies(
     options = {name: _copied(x, copies) for name, x in options.items()}
     match call_as(author, forward, inputs, options):
         case tuple((y, cache)):
-            return _copied(y, {}), cache
+            return _copied_output(y), cache
         case other:  # a user's forward that returns no cache
             return other
 
@@ -63,3 +69,12 @@ def _copied(value: Any, copies: dict[int, np.ndarray]) -> Any:
     if id(value) not in copies:
         copies[id(value)] = value.copy()
     return copies[id(value)]
+
+
+def _copied_output(y: Any) -> Any:
+    """A user's layer may also return its arrays in a list or a dict."""
+    if type(y) is list:
+        return [_copied_output(part) for part in y]
+    if type(y) is dict:
+        return {name: _copied_output(part) for name, part in y.items()}
+    return _copied(y, {})

@@ -26,9 +26,22 @@ def wrap_methods(cls: type, layer_class: type) -> None:
         cls.__init__ = wrap_init(init)  # type: ignore[misc]
     for name, wrap in (("forward", wrap_forward), ("backward", wrap_backward)):
         source = next(base for base in cls.__mro__ if name in vars(base))
-        is_bare = source is cls or not issubclass(source, layer_class)
-        if is_bare and inspect.isfunction(method := vars(source)[name]):
+        if not inspect.isfunction(method := vars(source)[name]):
+            continue
+        if source is cls:
             setattr(cls, name, wrap(method))
+        elif not issubclass(source, layer_class):
+            setattr(cls, name, wrap(_inherited(cls, name, method)))
+
+
+def _inherited(cls: Any, name: str, method: Method) -> Method:
+    """Go through `super`, since in a subclass another mixin's method may come before this one."""
+
+    @wraps(method)
+    def call(layer: Any, /, *args: Any, **options: Any) -> Any:
+        return getattr(super(cls, layer), name)(*args, **options)
+
+    return call
 
 
 def wrap_init(init: Method) -> Method:
@@ -73,7 +86,9 @@ def wrap_backward(backward: Method) -> Method:
     def wrapper(layer: Any, /, *args: Any, **options: Any) -> Any:
         match result := backward(layer, *args, **options):
             case tuple((dinputs, dict(grads))) if grads:
-                for names in layer._ties():
+                if ties := layer._ties():  # A loop over `grads` must reach the last name last.
+                    grads = {n: grads[n] for n in layer._parameters() if n in grads} | grads
+                for names in ties:
                     grads = grads | _gathered(layer, names, grads)
                 return dinputs, _unshared(grads) if layer.backend is CPU else grads
         return result

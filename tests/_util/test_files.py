@@ -113,3 +113,15 @@ def test_two_sets_of_files_are_never_mixed(tmp_path, monkeypatch):
         list(pool.map(save, range(20)))
     assert len(renamed) == 60
     assert renamed[0::3] == renamed[1::3] == renamed[2::3]
+
+
+@posix_only
+def test_another_programs_lock_on_the_folder_does_not_stop_a_write(tmp_path, monkeypatch):
+    import fcntl
+
+    monkeypatch.setattr("refnet._util.files.LOCK_SECONDS", 0.01)
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    write_atomically(tmp_path / "a", b"new")
+    os.close(descriptor)
+    assert contents_of(tmp_path) == {"a": b"new"}

@@ -102,3 +102,28 @@ def test_a_loop_with_an_optimiser_copies_no_weight():
         assert tracemalloc.get_traced_memory()[1] < 300 * 300
     finally:
         tracemalloc.stop()
+
+
+class DoubleInPlace(Layer):
+    def forward(self, x, *, train=False, seed=None):
+        x *= 2
+        return x, None
+
+    def backward(self, dy, cache):
+        return (2 * np.asarray(dy),), {}
+
+
+def test_a_users_layer_cannot_write_into_the_cache_of_the_layer_before_it():
+    model = Sequential(Softmax(), DoubleInPlace())
+    _, cache = model.forward(f32([0, 0]))
+    assert model.backward(f32([1, 0]), cache)[0][0].tolist() == [0.5, -0.5]
+
+
+def test_outputs_in_a_list_or_a_dict_are_copies():
+    class Exp(Layer):
+        def forward(self, x):
+            return {"all": [y := np.exp(x)]}, y
+
+    outputs, cache = Exp().forward(f32([0]))
+    outputs["all"][0] += 1
+    assert cache == 1

@@ -85,6 +85,5 @@ def copy_tile(tile: Tile, matrix: Matrix, top: int, left: int, threads: int) -> 
                 chunk[v] = 0
                 if down < rows_left and v < cols_left:
                     chunk[v] = matrix.data[uint64(first + down * matrix.cols + v)]
-            store_vector(
-                chunk, k=0, array=tile, offset=swizzled(tile, first_row + down, col), count=CHUNK
-            )
+            offset = swizzled(tile, first_row + down, col)
+            store_vector(chunk, k=0, array=tile, offset=offset, count=CHUNK)
