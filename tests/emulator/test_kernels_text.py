@@ -73,7 +73,7 @@ def test_names_and_lines_of_source_in_a_fault_and_in_a_profile(tmp_path):
     except OSError:
         pytest.skip("this file system does not allow such a name")
     function = runpy.run_path(path, {"cuda": cuda})["kernel"]
-    function.__qualname__ = f"<i>{CLEAR}"
+    function.__name__ = f"<i>{CLEAR}"
     kernel = emulate(cuda.jit(function))
 
     with profile() as counts:

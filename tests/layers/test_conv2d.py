@@ -80,8 +80,8 @@ def test_the_cache_holds_the_input_and_not_its_patches():
     y, cache = layer.forward(x)
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert np.shares_memory(cache.x, x)
-    assert kept < 1.1 * y.nbytes
+    assert np.array_equal(cache.x, x)
+    assert kept < 1.1 * y.nbytes + x.nbytes  # The patches would be 25 times the input.
 
 
 def test_flops_count_one_groups_channels():

@@ -105,7 +105,7 @@ def load(
     function: Callable[..., None], overload: Any, arch: Architecture, checked: bool
 ) -> NumbaKernel:
     """Finish what Numba has compiled as far as LLVM IR."""
-    with compiler_lock(), prefixed(f"kernel {function.__qualname__}"):
+    with compiler_lock(), prefixed(f"kernel {function.__name__}"):
         modules = linking.ptx_modules(overload.library, arch.cc, checked)
     resources = partial(linking.resources, overload.library)
     return _parse(function, modules, overload.argument_types, resources, overload)
@@ -114,7 +114,7 @@ def load(
 def _parse(
     function: Any, modules: list[str], types: tuple[Any, ...], resources: Any, overload: Any
 ) -> NumbaKernel:
-    with prefixed(f"kernel {function.__qualname__}"):
+    with prefixed(f"kernel {function.__name__}"):
         program = parse(modules, overload and overload.entry_name)
     compiled = CompiledKernel(
         program,
@@ -131,7 +131,7 @@ def _parse(
 def parameter_names(function: Callable[..., None], count: int) -> list[str]:
     names = list(inspect.signature(function).parameters)
     if count != len(names):
-        name = printable(function.__qualname__)
+        name = printable(function.__name__)
         raise TypeError(f"{name} takes {len(names)} arguments, not {count}")
     return names
 
@@ -153,5 +153,5 @@ def _raise_exception(overload: Any, variables: dict[str, np.ndarray]) -> None:
     if place:
         function, file, line = place
         prefix = f"In function {function!r}, file {os.path.abspath(file)}, line {line}, {prefix}"
-    message = f"{prefix}: {args[0]}" if args else prefix
-    raise exception(without_escapes(message), *args[1:])
+    message, *rest = (f"{prefix}: {args[0]}", *args[1:]) if args else (prefix,)
+    raise exception(without_escapes(message), *rest)
