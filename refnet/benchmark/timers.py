@@ -53,7 +53,7 @@ class DeviceTimer(Timer):
     def __init__(self, executor: Executor) -> None:
         super().__init__()
         self._executor, self.place, self.on_gpu = executor, executor.name, executor.is_gpu
-        self.hardware = executor.hardware()
+        self.hardware = executor.device_name() or self.hardware
         self.repeats, size = (20, 2**26) if self.on_gpu else (2, 2**16)
         self._buffers = [self._executor.upload(np.zeros(size, np.float32)) for _ in range(2)]
         self._copy_seconds = 0.0

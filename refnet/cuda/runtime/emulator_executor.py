@@ -1,6 +1,5 @@
 """The emulator as an executor. `executor.py` describes the methods."""
 
-import platform
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +23,8 @@ class EmulatorExecutor:
         self._target = architecture()
         self._options = {checked: Options(self._target, checked) for checked in (False, True)}
 
-    def hardware(self) -> str:
-        return f"{platform.system()} {platform.machine()}"
+    def device_name(self) -> None:
+        return None
 
     def compute_capability(self) -> tuple[int, int]:
         return self._target.cc

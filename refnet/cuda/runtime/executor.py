@@ -22,8 +22,8 @@ class Executor(Protocol):
     def interop(self) -> "Interop | None":
         """How to share memory with other libraries on a GPU. None if the memory is the host's."""
 
-    def hardware(self) -> str:
-        """The name of the card, or else of the host."""
+    def device_name(self) -> str | None:
+        """The name of the card. None if the kernels run on the host."""
 
     def compute_capability(self) -> tuple[int, int]:
         """The version of the instruction set that kernels may use."""

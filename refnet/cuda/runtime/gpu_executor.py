@@ -22,7 +22,7 @@ class GpuExecutor(NumbaExecutor):
         self.interop = GpuInterop(cuda)
         self._capability: tuple[int, int] = cuda.get_current_device().compute_capability
 
-    def hardware(self) -> str:
+    def device_name(self) -> str:
         name = self._cuda.get_current_device().name
         return name.decode() if isinstance(name, bytes) else name
 

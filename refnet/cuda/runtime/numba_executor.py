@@ -3,7 +3,6 @@
 So the simulator tests these calls on a machine with no GPU. `executor.py` describes the methods.
 """
 
-import platform
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,8 @@ class NumbaExecutor:
 class SimulatorExecutor(NumbaExecutor):
     name, is_gpu, compiles, interop = "simulator", False, False, None
 
-    def hardware(self) -> str:
-        return f"{platform.system()} {platform.machine()}"
+    def device_name(self) -> None:
+        return None
 
     def compute_capability(self) -> tuple[int, int]:
         """The simulator runs Python, and so it has none of PTX's instructions."""
