@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from refnet._util.dtypes import as_dtype
+from refnet.compiler.availability import why_no_nvidia_compiler
 from refnet.emulator import sanitize
 
 settings.register_profile(
@@ -30,10 +31,13 @@ def pytest_collection_modifyitems(config, items):
     """Without REFNET_THOROUGH=1, leave out slow tests, to stay well under eight minutes.
 
     `@pytest.mark.thorough` leaves out a whole test. With `dtype=["float32"]` it keeps the runs in
-    which that parameter has one of those values.
+    which that parameter has one of those values. Tests for the other compiler are left out too.
     """
+    cannot_run = "nvidia" if why_no_nvidia_compiler() else "base"
 
     def is_kept(item):
+        if item.get_closest_marker(cannot_run):
+            return False
         mark = item.get_closest_marker("thorough")
         if mark is None or os.environ.get("REFNET_THOROUGH"):
             return True

@@ -25,6 +25,18 @@ def why_no_compiler() -> str | None:
     return None
 
 
+def why_no_nvidia_compiler() -> str | None:
+    """Why NVIDIA's compiler cannot be used and how to install it, or None if it can."""
+    if not _is_installed():
+        return f"NVIDIA's compiler is not installed. {how_to_install()}"
+    return None
+
+
+def compiler_name() -> str:
+    """What compiles Numba's kernels to PTX in this process, for reports."""
+    return "NVVM" if _is_installed() else "LLVM"
+
+
 def how_to_install() -> str:
     """How to get the CUDA compiler. The cases are those of the extras in pyproject.toml."""
     if sys.platform == "darwin":
