@@ -3,7 +3,8 @@
 cache.py          PTX kept on disk, under the key that cache_key.py makes
 toolchain.py      compiling a kernel, and Numba's types for its arguments
 linking.py        from LLVM IR and linked files to PTX, and the registers and stack that it needs
-patches.py        the table of all that refnet replaces in numba-cuda
+patches.py        the table of what refnet replaces in Numba to compile kernels
+device_patches.py the table of what it replaces to put the emulator in a GPU's place
 replacements.py   the functions that it puts there
 checks.py         the variant of a kernel that checks its indices and its local arrays
 array_names.py    the Python names of shared arrays

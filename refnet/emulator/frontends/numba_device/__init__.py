@@ -1,7 +1,7 @@
 """A device for Numba that is the emulator, so that an unchanged program runs without a GPU.
 
 Numba's dispatcher, device arrays, streams, ufuncs and so on all run as they are. Only what lies
-beneath them is replaced, as the table in `refnet/compiler/numba/patches.py` lists:
+beneath them is replaced, as `refnet/compiler/numba/device_patches.py` lists:
 
 memory.py              device memory, which is the host's
 driver.py              the CUDA driver API as far as Numba uses it, and the device's attributes
@@ -12,7 +12,7 @@ allocation_counts.py   the statistics of allocations inside kernels
 from functools import partial
 
 from refnet.compiler import availability
-from refnet.compiler.numba import patches
+from refnet.compiler.numba import device_patches
 from refnet.emulator.frontends.numba_device import allocation_counts, driver, kernels
 from refnet.emulator.runtime.launch import Options
 
@@ -23,7 +23,7 @@ def install(options: Options) -> None:
     """Call this once numba.cuda has been imported. A later call changes only the options."""
     if reason := availability.why_no_compiler():
         raise RuntimeError(f"the emulator runs compiled kernels, but {reason}")
-    device = patches.Device(
+    device = device_patches.Device(
         driver_function=lambda original, numbas_driver, name: _DRIVER.function_named(name),
         describe=lambda original, number: driver.Device(number),
         check_stream=kernels.check_stream,
@@ -34,4 +34,4 @@ def install(options: Options) -> None:
         allocate_nrt_counts=allocation_counts.allocate,
         launch_nrt_kernel=allocation_counts.launch,
     )
-    patches.use_device(device)
+    device_patches.use_device(device)
