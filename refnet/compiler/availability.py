@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 import threading
+from types import ModuleType
 
 import numpy as np
 
@@ -12,11 +13,18 @@ from refnet._util.first_use import once
 # Set by `refnet.emulator.install`, after which the device that Numba sees is no GPU.
 emulator_is_installed = threading.Event()
 
+# The modules of Numba's that refnet needs, and where in `numba.cuda` numba-cuda keeps its copies.
+_COPIES = {
+    "core.cgutils": "cgutils",
+    "core.compiler_lock": "core.compiler_lock",
+    "core.types": "types",
+    "core.typing.typeof": "typing.typeof",
+    "np.arrayobj": "np.arrayobj",
+}
+
 
 def why_no_compiler() -> str | None:
     """Why kernels cannot be compiled in this process and what to do about it, or None."""
-    if not _is_installed():
-        return f"the CUDA compiler is not installed. {how_to_install()}"
     if simulating():
         return (
             "Numba is in simulator mode. "
@@ -27,14 +35,14 @@ def why_no_compiler() -> str | None:
 
 def why_no_nvidia_compiler() -> str | None:
     """Why NVIDIA's compiler cannot be used and how to install it, or None if it can."""
-    if not _is_installed():
+    if not has_nvvm():
         return f"NVIDIA's compiler is not installed. {how_to_install()}"
     return None
 
 
 def compiler_name() -> str:
     """What compiles Numba's kernels to PTX in this process, for reports."""
-    return "NVVM" if _is_installed() else "LLVM"
+    return "NVVM" if has_nvvm() else "LLVM"
 
 
 def how_to_install() -> str:
@@ -47,8 +55,15 @@ def how_to_install() -> str:
 
 
 @once
-def _is_installed() -> bool:
-    if importlib.util.find_spec("numba_cuda") is None:
+def has_numba_cuda() -> bool:
+    """Whether `numba.cuda` is NVIDIA's package numba-cuda, and not Numba's built-in target."""
+    return importlib.util.find_spec("numba_cuda") is not None
+
+
+@once
+def has_nvvm() -> bool:
+    """Whether NVIDIA's compiler, NVVM, is there for numba-cuda to use."""
+    if not has_numba_cuda():
         return False
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -71,6 +86,15 @@ def enable_simulator() -> None:
     from numba import config
 
     config.reload_config()  # in case Numba itself was imported earlier
+
+
+def numba_module(name: str) -> ModuleType:
+    """One of Numba's modules, such as "core.types", or numba-cuda's own copy where that is used."""
+    return importlib.import_module(numba_module_name(name))
+
+
+def numba_module_name(name: str) -> str:
+    return f"numba.cuda.{_COPIES[name]}" if has_numba_cuda() else f"numba.{name}"
 
 
 def restore_row_stack() -> None:

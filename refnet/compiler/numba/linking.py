@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refnet.compiler.architectures import Resources
+from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.nvrtc import compile_source
+from refnet.compiler.numba import nvptx
 from refnet.compiler.numba.array_names import with_array_names
 from refnet.compiler.numba.checks import with_checks
 
@@ -22,6 +24,9 @@ def ptx_modules(library: Library, cc: tuple[int, int], checked: bool) -> list[st
     if checked:
         modules = list(map(with_checks, modules))
     ltoir, ptx = _linked_files(library, cc)
+    if not has_nvvm():
+        fastmath = library._nvvm_options.get("fastmath", False)
+        return [nvptx.compile_ir(list(map(_with_lines_only, modules)), cc, fastmath), *ptx]
     if not ltoir:
         return [_run_nvvm(library, modules, cc).decode().strip("\0").strip(), *ptx]
     ltoir.insert(0, _run_nvvm(library, modules, cc, **{"gen-lto": None}))
@@ -91,6 +96,8 @@ def _linked_files(library: Library, cc: tuple[int, int]) -> tuple[list[bytes], l
 
     LTO is link-time optimisation. Numba's float16 and bfloat16 arithmetic is such a file, in C++.
     """
+    if not library._linking_files:
+        return [], []
     from numba.cuda import LTOIR, CUSource, LinkableCode, PTXSource
 
     ltoir, ptx = [], []

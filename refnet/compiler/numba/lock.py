@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from refnet._util.first_use import defer_interrupts
-from refnet.compiler.availability import load_numba
+from refnet.compiler.availability import load_numba, numba_module
 
 
 @contextmanager
 def compiler_lock() -> Iterator[None]:
     """Numba's own re-entrant lock, which users' compilations also take, with Ctrl-C deferred."""
     load_numba()
-    from numba.cuda.core.compiler_lock import global_compiler_lock
-
-    with defer_interrupts(), global_compiler_lock:
+    with defer_interrupts(), numba_module("core.compiler_lock").global_compiler_lock:
         yield

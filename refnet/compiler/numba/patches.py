@@ -26,12 +26,20 @@ def _compile_without_gpu(original: Function, /, *args: Any, **options: Any) -> A
         return original(*args, **options)
 
 
-PATCHES = (
+_ARRAYOBJ, _CGUTILS = map(availability.numba_module_name, ("np.arrayobj", "core.cgutils"))
+
+_IN_BOTH = (
     Patch(
         "numba.cuda.dispatcher:get_current_device",
         replacements.target_device,
         When.COMPILING,
         "Numba compiles for the current GPU, and there may be none.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.nvvm:NVVM",
+        replacements.describe_nvvm,
+        When.COMPILING,
+        "Numba loads NVIDIA's compiler to ask which dialect of LLVM IR it takes.",
     ),
     Patch(
         "numba.cuda.dispatcher:_Kernel.bind",
@@ -46,28 +54,10 @@ PATCHES = (
         "Numba makes PTX here only to search it for calls of its helpers, which the IR has too.",
     ),
     Patch(
-        "numba.cuda.dispatcher:_Kernel.maybe_link_nrt",
-        replacements.link_nrt,
-        When.COMPILING,
-        "It searches for the declarations of PTX, and the row above gives it LLVM IR.",
-    ),
-    Patch(
         "numba.cuda.dispatcher:compile_cuda",
         replacements.compile_with_lines,
         When.COMPILING,
         "Messages and profiles need line numbers, whether or not the decorator asks for them.",
-    ),
-    Patch(
-        "numba.cuda.lowering:get_func_def_lineno",
-        replacements.line_of_definition,
-        When.COMPILING,
-        "Given line numbers, Numba warns of a kernel with no file, such as one typed at a prompt.",
-    ),
-    Patch(
-        "numba.cuda.debuginfo:CUDADIBuilder._di_subroutine_type",
-        replacements.omit_argument_types,
-        When.COMPILING,
-        "Along with line numbers Numba describes the types of arguments, and fails on some.",
     ),
     Patch(
         "numba.cuda.cudaimpl:_get_unique_smem_id",
@@ -76,19 +66,19 @@ PATCHES = (
         "Messages and profiles name shared arrays, which Numba only numbers.",
     ),
     Patch(
-        "numba.cuda.np.arrayobj:basic_indexing",
+        f"{_ARRAYOBJ}:basic_indexing",
         replacements.check_indexing,
         When.COMPILING,
         "The sanitizer checks each index of `a[i, j]`, and of views such as `a[i, 1:]`.",
     ),
     Patch(
-        "numba.cuda.cgutils:get_item_pointer",
+        f"{_CGUTILS}:get_item_pointer",
         replacements.check_item_pointer,
         When.COMPILING,
         "The sanitizer checks the indices of atomics too, which take this other path.",
     ),
     Patch(
-        "numba.cuda.cgutils:do_boundscheck",
+        f"{_CGUTILS}:do_boundscheck",
         replacements.note_index,
         When.COMPILING,
         "Numba's own check would stay in a device function that a GPU's kernels call as well.",
@@ -105,6 +95,27 @@ PATCHES = (
         When.WITHOUT_GPU,
         "It does the same with a device function that has a signature.",
     ),
+)
+
+_IN_NUMBA_CUDA = (
+    Patch(
+        "numba.cuda.dispatcher:_Kernel.maybe_link_nrt",
+        replacements.link_nrt,
+        When.COMPILING,
+        "It searches for the declarations of PTX, and the patch of `get_asm_str` gives it LLVM IR.",
+    ),
+    Patch(
+        "numba.cuda.lowering:get_func_def_lineno",
+        replacements.line_of_definition,
+        When.COMPILING,
+        "Given line numbers, Numba warns of a kernel with no file, such as one typed at a prompt.",
+    ),
+    Patch(
+        "numba.cuda.debuginfo:CUDADIBuilder._di_subroutine_type",
+        replacements.omit_argument_types,
+        When.COMPILING,
+        "Along with line numbers Numba describes the types of arguments, and fails on some.",
+    ),
     Patch(
         "numba.cuda.cudaimpl:_generic_array",
         replacements.allocate_bfloat16,
@@ -112,6 +123,23 @@ PATCHES = (
         "Numba refuses to make a local or shared array of bfloat16.",
     ),
 )
+
+_IN_BUILT_IN_TARGET = (
+    Patch(
+        "numba.core.lowering:get_func_body_first_lineno",
+        replacements.line_of_definition,
+        When.COMPILING,
+        "Given line numbers, Numba warns of a kernel with no file, such as one typed at a prompt.",
+    ),
+    Patch(
+        "numba.core.debuginfo:DIBuilder._di_subroutine_type",
+        replacements.omit_argument_types,
+        When.COMPILING,
+        "Along with line numbers Numba describes the types of arguments, and fails on some.",
+    ),
+)
+
+PATCHES = (*_IN_BOTH, *(_IN_NUMBA_CUDA if availability.has_numba_cuda() else _IN_BUILT_IN_TARGET))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from refnet.compiler.availability import has_nvvm
 from refnet.compiler.numba.checks import write_index_check
 from refnet.compiler.patching import Function
 
@@ -19,6 +20,14 @@ compilation: ContextVar[Compilation] = ContextVar("compilation")  # the one in t
 
 def target_device(original: Function) -> Any:
     return SimpleNamespace(compute_capability=compilation.get().cc)
+
+
+def describe_nvvm(original: Function) -> Any:
+    """All that Numba asks of NVVM while it writes LLVM IR."""
+    if has_nvvm():
+        return original()
+    layout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+    return SimpleNamespace(data_layout=layout, get_ir_version=lambda: (2, 0, 3, 1))
 
 
 def load_nothing(original: Function, kernel: Any) -> None:

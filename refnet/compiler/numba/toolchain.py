@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from refnet.compiler.architectures import Resources
+from refnet.compiler.availability import has_numba_cuda, has_nvvm, numba_module
 from refnet.compiler.numba import linking, patches
 from refnet.compiler.numba.lock import compiler_lock
 
@@ -22,10 +23,9 @@ def is_kernel_type(cls: type) -> bool:
 def is_type(value: Any) -> bool:
     """Whether this is one of Numba's or LLVM's types, such as float32."""
     from llvmlite import ir
-    from numba import types as numba_types
-    from numba.cuda import types
+    from numba import types
 
-    return isinstance(value, numba_types.Type | types.Type | ir.Type)
+    return isinstance(value, types.Type | numba_module("core.types").Type | ir.Type)
 
 
 def generator_of(value: Any) -> Any:
@@ -35,9 +35,7 @@ def generator_of(value: Any) -> Any:
 
 def type_of(argument: Any) -> Any:
     """The type that Numba gives an argument at a real launch."""
-    from numba.cuda.typing.typeof import typeof
-
-    return typeof(argument)
+    return numba_module("core.typing.typeof").typeof(argument)
 
 
 def spell(type_: Any) -> tuple[Any, ...]:
@@ -89,11 +87,15 @@ def identity() -> tuple[Any, ...]:
 
 @cache
 def _installed() -> tuple[Any, ...]:
+    packages = ["numba", "llvmlite", "numpy", *["numba-cuda"] * has_numba_cuda()]
+    versions = [metadata.version(name) for name in packages]
+    return sys.version, versions, _nvvm_identity() if has_nvvm() else None, _own_sources()
+
+
+def _nvvm_identity() -> tuple[Any, ...]:
     from numba.cuda.cudadrv import nvvm
 
-    packages = [metadata.version(name) for name in ("numba", "numba-cuda", "llvmlite", "numpy")]
-    libdevice = hashlib.sha256(nvvm.LibDevice().get()).hexdigest()
-    return sys.version, packages, nvvm.NVVM().get_version(), libdevice, _own_sources()
+    return nvvm.NVVM().get_version(), hashlib.sha256(nvvm.LibDevice().get()).hexdigest()
 
 
 def _own_sources() -> list[bytes]:

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from refnet.emulator.codegen import accesses, arithmetic, async_copies, atomics, calls, collectives
+from refnet.emulator.codegen import (
+    accesses,
+    arithmetic,
+    async_copies,
+    atomics,
+    calls,
+    collectives,
+    libdevice,
+)
 from refnet.emulator.codegen.operands import Reader, Step, reader
 from refnet.emulator.errors import Fault, LoadError
 from refnet.emulator.ptx.program import MATRIX_INSTRUCTIONS, PRED, Instruction, Program
@@ -83,6 +91,7 @@ _TRANSLATORS: dict[str, Callable[[Instruction, Program], Step]] = {
     "bar": collectives.barrier,
     "barrier": collectives.barrier,
     "call": calls.translate,
+    "libdevice": libdevice.translate,
     "trap": _trap,
     "brkpt": _trap,
     "nanosleep": _no_effect,

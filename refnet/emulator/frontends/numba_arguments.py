@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet.compiler.availability import numba_module
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.runtime.memory import Memory
 
@@ -32,8 +33,7 @@ def marshal(
     name: str, type_: Any, value: Any, to_array: ToArray, memory: Memory
 ) -> Iterator[bytes]:
     """The PTX parameters that stand for a value of one of Numba's types."""
-    from numba.cuda import types
-
+    types = numba_module("core.types")
     if isinstance(type_, types.Array):
         array = to_array(value)
         if array.ndim != type_.ndim:
