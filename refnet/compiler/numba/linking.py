@@ -11,9 +11,9 @@ from typing import Any, Literal
 from refnet.compiler.architectures import Resources
 from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.nvrtc import compile_source
-from refnet.compiler.numba import nvptx
 from refnet.compiler.numba.array_names import with_array_names
 from refnet.compiler.numba.checks import with_checks
+from refnet.compiler.numba.nvptx.backend import compile_ir
 
 Library = Any  # Numba's CUDACodeLibrary
 
@@ -25,8 +25,8 @@ def ptx_modules(library: Library, cc: tuple[int, int], checked: bool) -> list[st
         modules = list(map(with_checks, modules))
     ltoir, ptx = _linked_files(library, cc)
     if not has_nvvm():
-        fastmath = library._nvvm_options.get("fastmath", False)
-        return [nvptx.compile_ir(list(map(_with_lines_only, modules)), cc, fastmath), *ptx]
+        fastmath = bool(library._nvvm_options.get("fastmath"))
+        return [compile_ir(list(map(_with_lines_only, modules)), cc, fastmath), *ptx]
     if not ltoir:
         return [_run_nvvm(library, modules, cc).decode().strip("\0").strip(), *ptx]
     ltoir.insert(0, _run_nvvm(library, modules, cc, **{"gen-lto": None}))

@@ -126,6 +126,12 @@ _IN_NUMBA_CUDA = (
 
 _IN_BUILT_IN_TARGET = (
     Patch(
+        "numba.cuda.target:CUDATargetContext.prepare_cuda_kernel",
+        replacements.wrap_with_lines,
+        When.COMPILING,
+        "A kernel loses its line numbers if the function that Numba wraps it in has none.",
+    ),
+    Patch(
         "numba.core.lowering:get_func_body_first_lineno",
         replacements.line_of_definition,
         When.COMPILING,

@@ -49,6 +49,18 @@ def compile_with_lines(original: Function, *args: Any, **flags: Any) -> Any:
     return original(*args, **flags | {"lineinfo": not flags["debug"]})
 
 
+def wrap_with_lines(
+    original: Function,
+    context: Any,
+    library: Any,
+    function: Any,
+    debug: bool,
+    lineinfo: bool,
+    *args: Any,
+) -> Any:
+    return original(context, library, function, debug, not debug, *args)
+
+
 def line_of_definition(original: Function, function: Any) -> int:
     return original(function) or function.__code__.co_firstlineno + 1
 

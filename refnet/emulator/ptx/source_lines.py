@@ -14,6 +14,7 @@ MAX_QUOTE = 100  # characters
 
 _COMPILERS_OWN = re.compile(
     r"/(nvidia/\w+/include|cuda[\d.-]*/(bin/\.\./)?(targets/[^/]+/)?include|triton/language)/"
+    r"|/numba/(cpython|np|cuda)/\w+\.py$"
 )
 
 
@@ -42,7 +43,7 @@ def as_registered(file: str) -> str:
 
 
 def is_the_compilers(file: str) -> bool:
-    """Whether this is a header of CUDA's or a part of Triton, which a user's message leaves out."""
+    """Whether this is a header of CUDA's or a part of Numba or Triton, which messages leave out."""
     return bool(_COMPILERS_OWN.search(file.replace("\\", "/")))
 
 

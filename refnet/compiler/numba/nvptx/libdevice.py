@@ -66,12 +66,12 @@ _SEVERAL_RESULTS = {
 }
 
 # LLVM has these functions of its own, but cannot turn them into PTX.
-_LLVM_MATH = r'llvm\.(sin|cos|exp|exp2|log|log2|log10|pow|powi)\.f(32|64)(?:\.i32)?(?=")'
+_LLVM_MATH = r'llvm\.(sin|cos|tan|exp|exp2|log|log2|log10|pow|powi)\.f(32|64)(?:\.i32)?(?=")'
 _REMAINDER = r"frem (?:\w+ )*?(float|double) ([^,]+), ([^,\n]+)"
 _DECLARATION = r'(?m)^declare (\w+) @"(__nv_\w+)"\((.*)\).*'
 
 
-def with_libdevice(module: str) -> str:
+def with_libdevice(module: str, fastmath: bool) -> str:
     """A module of LLVM IR in which each function of libdevice that it calls is defined."""
     module = re.sub(_LLVM_MATH, r"__nv_\1__llvm_f\2", module)
     module, count = re.subn(_REMAINDER, r'call \1 @"__nv_fmod__\1"(\1 \2, \1 \3)', module)

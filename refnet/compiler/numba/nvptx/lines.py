@@ -1,0 +1,71 @@
+"""The line of source of each instruction, with the lines of the calls that led to it.
+
+LLVM knows those calls, but its PTX gives only the innermost line. So each location gets a number of
+its own in place of its line, and in the PTX that number is replaced by all that it stands for:
+
+    in LLVM's IR    !41 = !DILocation(line: 7, scope: !5, inlinedAt: !40)
+    in LLVM's PTX   .loc 1 41 1
+    in the end      .loc 3 20 40
+                    .loc 3 7 41, function_name inlined, inlined_at 3 20 40
+
+The three numbers of `.loc` are a file, a line and a column. Numba records no columns, so here the
+column keeps apart two locations on one line, such as those of a function that is called twice.
+"""
+
+import re
+from itertools import pairwise
+
+_NODE = re.compile(r"(?m)^!(\d+) = (?:distinct )?!DI(\w+)\((.*)\)$")
+_FIELD = re.compile(r'(\w+): !?("[^"]*"|\w+)')
+_LINE = re.compile(r"(?m)^(!(\d+) = (?:distinct )?!DILocation\(line: )[1-9]\d*")
+
+
+class SourceLines:
+    def __init__(self, ir: str) -> None:
+        self.numbered_ir = _LINE.sub(r"\1\2", ir)
+        self._nodes = {
+            number: {"kind": kind, **dict(_FIELD.findall(fields))}
+            for number, kind, fields in _NODE.findall(ir)
+        }
+
+    def restore(self, ptx: str) -> str:
+        """PTX that was made from `numbered_ir`, with its true lines."""
+        ptx = re.sub(r"(?m)^\s*\.file\s.*", "", ptx)
+        ptx = re.sub(r"(?m)^\t\.loc\t\d+ (\d+) .*", lambda loc: self._directives(loc[1]), ptx)
+        files = (
+            f'.file {number} "{_path(node)}"\n'
+            for number, node in self._nodes.items()
+            if node["kind"] == "File"
+        )
+        return f"{ptx}\n{''.join(files)}"
+
+    def _directives(self, number: str) -> str:
+        if number == "0":  # LLVM has merged instructions from several lines.
+            return "\t.loc 0 0 0"
+        places = self._places(number)
+        directives = [f"\t.loc {place}" for place in places[:1]]
+        for caller, place in pairwise(places):
+            directives.append(f"\t.loc {place}, function_name inlined, inlined_at {caller}")
+        return "\n".join(directives)
+
+    def _places(self, number: str | None) -> list[str]:
+        """The file, line and column of each call that led to a location, and then its own."""
+        node = self._nodes.get(number or "")
+        if node is None or node["kind"] != "Location":
+            return []
+        scope, callers = self._nodes[node["scope"]], self._places(node.get("inlinedAt"))
+        # Numba's built-in target wraps a kernel in a function that has no source, and no name but
+        # its symbol.
+        if scope.get("name", "").startswith('"_Z'):
+            return callers
+        return [*callers, f"{scope['file']} {node['line']} {number}"]
+
+
+def _path(file: dict[str, str]) -> str:
+    """LLVM escapes a byte in hexadecimal, and PTX in octal."""
+    parts = (file[field].strip('"') for field in ("directory", "filename"))
+    return re.sub(
+        r"\\(?:\\|([0-9A-F]{2}))",
+        lambda escape: f"\\{int(escape[1], 16):03o}" if escape[1] else escape[0],
+        "/".join(filter(None, parts)),
+    )
