@@ -2,11 +2,12 @@
 
 A layer names the NumPy function that it wants, as in `self.backend.run(softmax_forward, x)`. So an
 editor can jump to the formula, and a type checker sees its arguments. The cpu back end calls that
-function. The cuda back end calls the one of the same name in the same file of
-`refnet/cuda/tuned`.
+function. The cuda back end calls its twin: the function of the same name in the same file of
+`refnet/cuda` or `refnet/cuda/tuned`, or the one that a user has given it with `implements`.
 """
 
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
@@ -20,6 +21,8 @@ from refnet._util.dtypes import compute_type, is_float_type
 from refnet.cpu import arithmetic
 from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime.arrays import DeviceArray, upload
+from refnet.cuda.runtime.choice import choose_kernels
+from refnet.cuda.twins import TWINS
 
 Tensor = Any  # a NumPy array on the cpu back end, and a DeviceArray on the cuda one
 Function = Callable[..., Any]
@@ -30,10 +33,11 @@ NUMPY_TYPES = (np.ndarray, np.generic)
 
 class Backend:
     name: str
+    kernels: str | None = None  # "plain" or "tuned" on the cuda back end
     array_types: tuple[type, ...]
 
     def run(self, function: Callable[P, R], /, *args: P.args, **options: P.kwargs) -> R:
-        """Compute a function of `refnet.cpu` on this back end's arrays."""
+        """Compute a NumPy function, or its twin, on this back end's arrays."""
         raise NotImplementedError
 
     def adopt(self, value: Any) -> Tensor | None:
@@ -70,8 +74,38 @@ class Backend:
             got = f"{first.dtype} {first.shape} and {second.dtype} {second.shape}"
             raise ValueError(f"{name}: got {got}; expected one shape and one dtype")
 
+    def _in_compute_type(self, function: Function, args: Any, options: Any) -> Any:
+        """Widen 16-bit arrays on the way in, and store floats as the first float argument is.
+
+        A tuple inside the result holds statistics, which stay in the compute type.
+        """
+        floats = filter(self._is_float_array, (*args, *options.values()))
+        storage = next((array.dtype for array in floats), None)
+        wide_options = {name: self._widened(value) for name, value in options.items()}
+        result = function(*map(self._widened, args), **wide_options)
+        if isinstance(result, tuple):
+            stored = (self._stored(part, storage) for part in result)
+            return getattr(result, "_make", tuple)(stored)  # A named tuple keeps its type.
+        return self._stored(result, storage)
+
+    def _is_float_array(self, value: Any) -> bool:
+        return isinstance(value, self.array_types) and is_float_type(value.dtype)
+
+    def _widened(self, value: Any) -> Any:
+        if self._is_float_array(value) and value.dtype.itemsize == 2:
+            return self.asarray(value, compute_type(value.dtype))
+        return value
+
+    def _stored(self, value: Any, storage: np.dtype | None) -> Any:
+        if self._is_float_array(value) and storage is not None:
+            return self._rounded(value, storage)
+        return value
+
+    def _rounded(self, array: Tensor, storage: np.dtype) -> Tensor:
+        return self.asarray(array, storage)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return backend_named, (self.name,)
+        return backend_named, (self.name, self.kernels)
 
 
 class CpuBackend(Backend):
@@ -79,21 +113,11 @@ class CpuBackend(Backend):
     array_types = NUMPY_TYPES
 
     def run(self, function: Callable[P, R], /, *args: P.args, **options: P.kwargs) -> R:
-        """Widen 16-bit arrays on the way in, and store results as the first argument is stored.
+        with np.errstate(all="ignore"):  # NaN and infinity are answers here, as on a GPU
+            return self._in_compute_type(function, args, options)
 
-        A tuple inside the result holds statistics, which stay in the compute type.
-        """
-        return self._in_compute_type(function, args, options)
-
-    @np.errstate(all="ignore")  # NaN and infinity are answers here, as on a GPU
-    def _in_compute_type(self, function: Function, args: Any, options: Any) -> Any:
-        result = function(*map(_widened, args), **options)
-        if isinstance(result, tuple):
-            return tuple(self._stored(part, args[0].dtype) for part in result)
-        return self._stored(result, args[0].dtype)
-
-    def _stored(self, value: Any, storage: np.dtype) -> Any:
-        return np.asarray(value, storage) if isinstance(value, NUMPY_TYPES) else value
+    def _rounded(self, array: Tensor, storage: np.dtype) -> Tensor:
+        return np.asarray(array, storage)  # A view that needs no rounding is not copied.
 
     def asarray(self, array: Tensor, dtype: DTypeLike) -> Tensor:
         # In C order, so that the order of a sum, and with it every bit, is the same for any layout.
@@ -103,20 +127,33 @@ class CpuBackend(Backend):
             return np.asarray(array, dtype, order="C")
 
 
-def _widened(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and is_float_type(value.dtype):
-        return value.astype(compute_type(value.dtype), copy=False)
-    return value
-
-
 class CudaBackend(Backend):
     """The kernels are imported when they are first needed, so that `import refnet` is quick."""
 
     name = "cuda"
     array_types = (DeviceArray,)
 
+    def __init__(self, kernels: str, package: str) -> None:
+        self.kernels, self._package = kernels, package
+
     def run(self, function: Callable[P, R], /, *args: P.args, **options: P.kwargs) -> R:
-        return cuda_twin(function)(*args, **options)
+        if function in TWINS:
+            return self._run_users_twin(function, args, options)
+        twin = _twin_in(self._package, function)
+        if self is TUNED:  # These widen and round in their registers.
+            return twin(*args, **options)
+        return self._in_compute_type(twin, args, options)
+
+    def _run_users_twin(self, function: Function, args: Any, options: Any) -> Any:
+        call = inspect.signature(function).bind(*args, **options)
+        call.apply_defaults()  # The NumPy function's defaults hold for both, so they cannot differ.
+        result = self._in_compute_type(TWINS[function], call.args, call.kwargs)
+        for part in result if isinstance(result, tuple) else (result,):
+            if result is None or isinstance(part, np.ndarray):
+                got = "nothing" if result is None else "a NumPy array"
+                expected = "device arrays, such as refnet.cuda.empty makes for a kernel to fill"
+                raise TypeError(f"{TWINS[function].__name__} returned {got}; expected {expected}")
+        return result
 
     def adopt(self, value: Any) -> Tensor | None:
         if isinstance(value, DeviceArray):
@@ -131,31 +168,38 @@ class CudaBackend(Backend):
             return upload(array if ready else CPU.asarray(array, dtype))
         if array.dtype == dtype:
             return array
-        from refnet.cuda.tuned.convert import cast
-
-        return cast(array, dtype)
+        return _convert(self._package).cast(array, dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        from refnet.cuda.tuned.convert import zeros
-
-        return zeros(shape, dtype)
+        return _convert(self._package).zeros(shape, dtype)
 
     def to_labels(self, target: Tensor, classes: int, ignore_label: int | None) -> Tensor | None:
-        from refnet.cuda.tuned.convert import to_labels
+        from refnet.cuda.convert import to_labels  # The wait for its answer leaves nothing to tune.
 
         return to_labels(target, classes, ignore_label)
 
 
-CPU, CUDA = CpuBackend(), CudaBackend()
+CPU = CpuBackend()
+PLAIN, TUNED = CudaBackend("plain", "refnet.cuda"), CudaBackend("tuned", "refnet.cuda.tuned")
 
 
-def backend_named(name: str) -> Backend:
-    return {"cpu": CPU, "cuda": CUDA}[name]
+def backend_named(name: str, kernels: str | None = None) -> Backend:
+    """On "cuda", the kernels are by default the tuned ones, wherever they can be compiled."""
+    if name == "cpu":
+        return CPU
+    return PLAIN if choose_kernels(kernels) == "plain" else TUNED
 
 
 @cache
-def cuda_twin(function: Function) -> Function:
-    package, _, file = function.__module__.rpartition(".")
-    if package != cpu.__name__:
-        raise TypeError(f"run: got {function!r}; expected a function of refnet.cpu")
-    return getattr(importlib.import_module(f"refnet.cuda.tuned.{file}"), function.__name__)
+def _convert(package: str) -> Any:
+    return importlib.import_module(f"{package}.convert")
+
+
+@cache
+def _twin_in(package: str, function: Function) -> Function:
+    folder, _, file = (getattr(function, "__module__", None) or "").rpartition(".")
+    if folder != cpu.__name__:
+        name = getattr(function, "__name__", repr(function))
+        remedy = f"Put @refnet.cuda.implements({name}) above a function that launches its kernels"
+        raise TypeError(f"run: {name} has no twin on the cuda back end. {remedy}")
+    return getattr(importlib.import_module(f"{package}.{file}"), function.__name__)

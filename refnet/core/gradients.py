@@ -9,7 +9,7 @@ import numpy as np
 
 from refnet._util.dtypes import compute_type
 from refnet.core import checks
-from refnet.core.backends import CPU, CUDA, Backend, Tensor
+from refnet.core.backends import CPU, Backend, Tensor, backend_named
 from refnet.core.checks import error_message
 from refnet.core.inputs import as_numbers, own_float_type
 from refnet.core.layer import Grads, Layer
@@ -35,7 +35,9 @@ def clip_by_global_norm(
     if not isinstance(grads, Mapping):
         raise TypeError(error_message(caller, "grads", f"is a {type(grads).__name__}", "a dict"))
     max_norm = checks.number(caller, "max_norm", max_norm, lambda v: v > 0, "a number above 0")
-    backend = CUDA if any(isinstance(grad, DeviceArray) for grad in grads.values()) else CPU
+    backend: Backend = CPU
+    if any(isinstance(grad, DeviceArray) for grad in grads.values()):
+        backend = backend_named("cuda", layer.backend.kernels if isinstance(layer, Layer) else None)
     taken = {}
     for name, grad in grads.items():
         array = as_numbers(caller, f"grads[{name!r}]", grad, backend)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from refnet._util.dtypes import as_written, compute_type, is_float_type
 from refnet.core import checks, weights
-from refnet.core.backends import CPU, CUDA, Backend, Tensor, backend_named
+from refnet.core.backends import CPU, Backend, Tensor, backend_named
 from refnet.core.checks import Shape, error_message
 from refnet.core.inference import infer, is_refnets
 from refnet.core.inputs import as_numbers, own_float_type
@@ -24,7 +24,8 @@ from refnet.core.sharing import forward_author
 from refnet.core.tree import CONTAINERS, Tree, invalidate_trees
 from refnet.core.variable import Variable
 from refnet.core.wrappers import wrap_backward, wrap_methods
-from refnet.cuda import DeviceArray, executor
+from refnet.cuda import DeviceArray
+from refnet.cuda.runtime.choice import KERNELS
 
 Grads = dict[str, Tensor]
 Backward = tuple[tuple[Tensor | None, ...], Grads]  # one gradient an input, and one a parameter
@@ -257,11 +258,19 @@ class Layer:
 
     # Copies
 
-    def on(self, device: str) -> Self:
-        """A copy with the same weights on the "cpu" or the "cuda" back end."""
-        if checks.choice(self, "device", device, ("cpu", "cuda")) == "cuda":
-            executor()
-        return self._converted(backend_named(device), None)
+    def on(self, device: str, kernels: str | None = None) -> Self:
+        """A copy with the same weights on the "cpu" or the "cuda" back end.
+
+        On "cuda", `kernels` is "plain" or "tuned". By default a layer that is there already keeps
+        its own, and any other gets the tuned ones wherever they can be compiled.
+        """
+        checks.choice(self, "device", device, ("cpu", "cuda"))
+        if kernels is not None:
+            checks.choice(self, "kernels", kernels, KERNELS)
+            if device == "cpu":
+                expected = 'None, since only the "cuda" back end has kernels'
+                raise ValueError(error_message(self, "kernels", f"is {kernels!r}", expected))
+        return self._converted(backend_named(device, kernels or self.backend.kernels), None)
 
     def astype(self, dtype: DTypeLike) -> Self:
         """A copy whose parameters are stored as float16, bfloat16, float32 or float64."""
@@ -314,7 +323,7 @@ class Layer:
             remedy = f"{name}.astype({as_written(wanted)}), or layer.astype({as_written(found)})"
             expected = f"{wanted}. Write {remedy}"
             raise TypeError(error_message(self, name, f"has dtype {found}", expected))
-        if found is not None and type(array) is DeviceArray and self.backend is CUDA:
+        if found is not None and type(array) is DeviceArray and self.backend.name == "cuda":
             return array
         return self.backend.asarray(array, wanted or found or np.float64)
 

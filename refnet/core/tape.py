@@ -21,7 +21,7 @@ import numpy as np
 
 from refnet._util.dtypes import is_float_type
 from refnet.core import operations
-from refnet.core.backends import CPU, CUDA, Tensor
+from refnet.core.backends import CPU, Tensor, backend_named
 from refnet.core.caches import cache_type, check_cache
 from refnet.core.checks import error_message
 from refnet.core.inference import infer, needs_cache
@@ -149,7 +149,8 @@ class Tape:
         Only floats that are already on the device are computed there. The kernels take no integers.
         """
         floats = [array for array in arrays if is_float_type(array.dtype)]
-        backend = CUDA if any(isinstance(array, DeviceArray) for array in floats) else CPU
+        on_device = any(isinstance(array, DeviceArray) for array in floats)
+        backend = backend_named("cuda", self._layer.backend.kernels) if on_device else CPU
         if floats:
             dtype = floats[0].dtype
         elif isinstance(operation, operations.ARITHMETIC):

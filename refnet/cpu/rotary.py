@@ -13,10 +13,10 @@ def rotary_forward(x: Array, positions: Array, frequencies: Array, interleaved: 
     """Rotate each pair of features (a, b) to (a * cos - b * sin, a * sin + b * cos).
 
     x, y: (batch, heads, time, features). positions: (batch, time), int64.
-    frequencies: (2, features / 2), in turns a position. Each is the sum of a high and a low part,
-    since with float32's digits alone an angle at position 100,000 would be off by up to 0.006.
+    frequencies: (features / 2,), in radians a position. They are float64, on the host, since with
+    float32's digits an angle at position 100,000 would be off by up to 0.006.
     """
-    cos, sin = cos_and_sin(frequencies, positions)
+    cos, sin = cos_and_sin(x, positions, frequencies)
     return _rotate(x, cos, sin, interleaved)
 
 
@@ -25,16 +25,15 @@ def rotary_backward(dy: Array, positions: Array, frequencies: Array, interleaved
 
     dy, dx: (batch, heads, time, features).
     """
-    cos, sin = cos_and_sin(frequencies, positions)
+    cos, sin = cos_and_sin(dy, positions, frequencies)
     return _rotate(dy, cos, -sin, interleaved)
 
 
 @singledispatch  # refnet.testing registers its own, which allows for angles in float32.
-def cos_and_sin(frequencies: Array, positions: Array) -> tuple[Array, Array]:
-    """Each is (batch, 1, time, features / 2), so that the heads share it."""
-    high, low = frequencies.astype(np.float64)
-    angles = 2 * np.pi * positions[:, None, :, None] * (high + low)
-    return np.cos(angles).astype(frequencies.dtype), np.sin(angles).astype(frequencies.dtype)
+def cos_and_sin(x: Array, positions: Array, frequencies: Array) -> tuple[Array, Array]:
+    """Each has x's type, and is (batch, 1, time, features / 2), so that the heads share it."""
+    angles = positions[:, None, :, None] * frequencies
+    return np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
 
 
 def _rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

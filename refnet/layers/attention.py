@@ -5,7 +5,7 @@ import numpy as np
 
 from refnet._util.dtypes import compute_type, is_float_type
 from refnet.core import checks
-from refnet.core.backends import CUDA, Tensor
+from refnet.core.backends import TUNED, Tensor
 from refnet.core.caches import cache_type, check_cache
 from refnet.core.checks import Shape, error_message
 from refnet.core.inference import needs_cache
@@ -49,9 +49,9 @@ class FlashAttentionCache(NamedTuple):
 
     @property
     def weights(self) -> Tensor:
-        """The weights are not stored, so the plain formula computes them each time."""
+        """The weights are not stored, so the formula computes them each time."""
         q, k, v = map(_folded, (self.q, self.k, self.v))
-        _, (weights,) = CUDA.run(attention_forward, q, k, v, *self.options)
+        _, (weights,) = TUNED.run(attention_forward, q, k, v, *self.options)
         return weights.reshape(*self.lse.shape, k.shape[1])
 
 
@@ -141,7 +141,7 @@ class Attention(Layer):
         return dinputs if getattr(cache, "mask", None) is None else (*dinputs, None), {}
 
     def _uses_flash_attention(self, q: Tensor, v: Tensor) -> bool:
-        if self.backend is not CUDA:
+        if self.backend is not TUNED:
             return False
         from refnet.cuda.tuned.device.score_tiles import can_run_flash_attention  # It loads Numba.
 

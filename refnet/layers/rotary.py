@@ -1,10 +1,8 @@
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._util.dtypes import compute_type
 from refnet.core import checks
 from refnet.core.backends import Tensor
 from refnet.core.caches import cache_type, check_cache
@@ -22,7 +20,6 @@ class RotaryCache(NamedTuple):
     shape: Shape  # of x, whose values the backward pass does not need
     dtype: np.dtype
     positions: Tensor  # (batch, time), int64
-    frequencies: Tensor  # (2, features / 2): each as a sum of two floats, for twice the digits
     has_positions: bool  # whether they were an input, for which `backward` returns None
 
 
@@ -54,18 +51,17 @@ class RotaryEmbedding(Layer):
         positions = as_labels(self, "positions", positions, self.backend, POSITION_LIMIT)
         positions = positions.reshape(folded[0], time)
 
-        real = compute_type(x.dtype)
-        frequencies = self.backend.asarray(_frequencies(self.base, features, real), real)
+        frequencies = self._frequencies(features)
         y = self.backend.run(
             rotary_forward, x.reshape(folded), positions, frequencies, self.interleaved
         )
-        cache = RotaryCache(x.shape, x.dtype, positions, frequencies, has_positions)
+        cache = RotaryCache(x.shape, x.dtype, positions, has_positions)
         return y.reshape(x.shape), cache
 
     def backward(self, dy: Any, cache: RotaryCache) -> Backward:
         check_cache(self, cache, RotaryCache)
-        shape, dtype, positions, frequencies, has_positions = cache
-        batch = positions.shape[0]
+        shape, dtype, positions, has_positions = cache
+        batch, frequencies = len(positions), self._frequencies(shape[-1])
         heads = math.prod(shape[:-2]) // max(batch, 1)
         dy = self.take_gradient(dy, shape, dtype).reshape(batch, heads, *shape[-2:])
         dx = self.backend.run(rotary_backward, dy, positions, frequencies, self.interleaved)
@@ -93,12 +89,5 @@ class RotaryEmbedding(Layer):
     def flops(self, x: Shape, positions: Shape | None = None) -> int:
         return 3 * math.prod(self.output_shape(x, positions))
 
-
-@lru_cache(maxsize=16)
-def _frequencies(base: float, features: int, real: np.dtype) -> np.ndarray:
-    """In turns a position, each as the nearest `real` and as what that rounding left out."""
-    exact = base ** -(np.arange(0, features, 2) / features) / (2 * np.pi)
-    high = exact.astype(real)
-    parts = np.stack([high, exact - high]).astype(real)
-    parts.flags.writeable = False  # All calls share it.
-    return parts
+    def _frequencies(self, features: int) -> np.ndarray:
+        return self.base ** -(np.arange(0, features, 2) / features)

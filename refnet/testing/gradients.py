@@ -11,7 +11,7 @@ from refnet.core.backends import CpuBackend
 from refnet.core.layer import Layer
 from refnet.core.tape import TapeCache
 from refnet.cpu.embedding import embedding_forward
-from refnet.cuda import executor
+from refnet.cuda.runtime.choice import describe_run
 from refnet.layers.embedding import Embedding
 from refnet.layers.sequential import Sequential
 from refnet.testing.numerics.differences import Differences, Slopes
@@ -102,7 +102,7 @@ def check_gradients(
             unchecked = Comparison(name, 0.0, problem="is None, and was not checked")
             comparisons.append(unchecked if i in excused else failure(name, remedy))
 
-    where = "cpu" if layer.device == "cpu" else f"cuda ({executor()})"
+    where = "cpu" if layer.device == "cpu" else f"cuda ({describe_run(layer.backend.kernels)})"
     title = f"{type(layer).__name__} in float64, backward on {where} against finite differences"
     return Report(title, tuple(comparisons))
 

@@ -74,11 +74,11 @@ class Op(Layer):
         """The user's functions may hold anything, and are shared."""
         return self.__copy__()
 
-    def on(self, device: str) -> Self:
+    def on(self, device: str, kernels: str | None = None) -> Self:
         """A copy on the "cpu". An Op has no kernels, so "cuda" is an error."""
         if device == "cuda":
             raise ValueError("Op: it has no kernels; give yours to check_implementation")
-        return super().on(device)
+        return super().on(device, kernels)
 
     def forward(
         self, *inputs: Any, train: bool = False, seed: int | None = None

@@ -7,7 +7,8 @@ import numpy as np
 
 from refnet._util.instrumentation import sanitize
 from refnet.core.layer import Layer
-from refnet.cuda import DeviceArray, executor
+from refnet.cuda import DeviceArray
+from refnet.cuda.runtime.choice import describe_run
 from refnet.testing.numerics.passes import (
     both_passes,
     check_is_layer,
@@ -34,6 +35,7 @@ def check_parity(
     *inputs: Any,
     train: bool = True,
     seed: int = 0,
+    kernels: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Report:
@@ -42,18 +44,22 @@ def check_parity(
     An element is allowed what rounding can explain for these very inputs. Giving `rtol` or `atol`
     replaces that with atol + rtol * |expected|. On the emulator, a race or another fault in a
     kernel raises KernelError. Buffers are judged as the call leaves them, on copies of the layer.
+    `kernels` is "plain" or "tuned", with the default of `Layer.on`.
     """
     check_is_layer("check_parity", layer)
-    cpu, cuda, inputs = layer.on("cpu"), layer.on("cuda"), arrays_on_host(inputs)
+    cpu, cuda, inputs = layer.on("cpu"), layer.on("cuda", kernels), arrays_on_host(inputs)
     options: dict[str, Any] = {"train": train, "seed": seed}
 
     dy = random_gradient(layer.on("cpu")(*inputs, **options))  # on a copy, as it may change buffers
     dtype = next(iter(named_outputs(dy).values())).dtype
+    # A plain kernel adds a row's terms in order, in float64. For a narrower type that is at least
+    # as accurate as adding them in blocks.
+    in_order = cuda.backend.kernels == "plain" and dtype == np.float64
     expected = expected_of_layer(
         cpu,
         inputs,
         dy,
-        stated_precision(dtype, summation="blocked"),
+        stated_precision(dtype, summation="sequential" if in_order else "blocked"),
         outputs=list(layer.buffers),
         rtol=rtol,
         atol=atol,
@@ -81,7 +87,8 @@ def check_parity(
         return comparison
 
     names = expected | results["cpu"] | results["cuda"]
-    title = f"{type(layer).__name__} in {dtype}, cpu and cuda ({executor()}) against float64"
+    where = describe_run(cuda.backend.kernels)
+    title = f"{type(layer).__name__} in {dtype}, cpu and cuda ({where}) against float64"
     verdicts = ((name, verdict(name, device)) for name in names for device in results)
     # Zeros that are right prove nothing about a tied weight, so they are listed only if wrong.
     zeros = set(map(param_gradient, earlier_tied_names(layer)))

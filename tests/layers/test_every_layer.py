@@ -204,8 +204,7 @@ def test_nothing_from_a_call_is_kept(example):
     arrays = [*inputs, *parts_of(y), *parts_of(dy), *dinputs, *grads.values()]
     if layer.device == "cpu":  # There the cache holds copies of the inputs and the output.
         weights = {id(owner(held.value)) for held in layer._state().values()}
-        # An array that is read-only is a constant that all calls share, such as rotary frequencies.
-        kept = (x for x in cache if isinstance(x, np.ndarray) and x.flags.writeable)
+        kept = (x for x in cache if isinstance(x, np.ndarray))
         arrays += [x for x in kept if id(owner(x)) not in weights]
     references = [weakref.ref(owner(x)) for x in arrays if x is not None]
     del inputs, y, cache, dy, dinputs, grads, arrays

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
 from refnet._util.dlpack import as_host_array, is_on_a_gpu
-from refnet.cuda.runtime.arrays import DeviceArray, empty, is_device_type, upload
+from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like, is_device_type, upload
 from refnet.cuda.runtime.choice import current_executor
 
 ALIGNMENT = 16  # bytes, which the kernels' vectorised loads need
@@ -83,9 +83,9 @@ class ForeignArray:
 def to_device(array: ArrayLike) -> DeviceArray:
     """A copy of an array on the device, for data that is used more than once."""
     if isinstance(array, DeviceArray):
-        from refnet.cuda.tuned.convert import device_copy  # Importing a kernel loads Numba.
-
-        return device_copy(array, array.dtype)
+        copy = empty_like(array)
+        current_executor().copy(array._buffer, copy._buffer)
+        return copy
     if is_on_a_gpu(array):
         try:
             return ForeignArray(array).copy()

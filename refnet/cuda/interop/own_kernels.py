@@ -12,8 +12,8 @@ from refnet._util.dtypes import as_dtype
 from refnet._util.first_use import defer_interrupts
 from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime import arrays
-from refnet.cuda.runtime.arrays import DeviceArray, is_device_type
-from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.runtime.arrays import DeviceArray, is_device_type, shaped
+from refnet.cuda.runtime.choice import choose_kernels, current_executor
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import DEFAULT_STREAM
 from refnet.cuda.runtime.numba_executor import copy_to_device, copy_to_host
@@ -30,7 +30,9 @@ def kernel_tools() -> KernelTools:
     `cuda` takes the place of `from numba import cuda`. `launch(kernel)[blocks, threads](*args)`
     runs a `@cuda.jit` kernel on NumPy arrays, device arrays and other libraries' arrays, in place.
     """
-    from refnet.cuda.language import cuda
+    if choose_kernels() == "tuned":
+        import refnet.cuda.language  # noqa: F401 (it lets NVIDIA's compiler convert bfloat16)
+    from numba import cuda
 
     return KernelTools(cuda, launch)
 
@@ -43,20 +45,23 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     return arrays.empty(checked_shape, dtype)
 
 
-def launch(kernel: Kernel, *, emulated: bool = False) -> "Launcher":
+def launch(
+    kernel: Kernel, *, emulated: bool = False, max_instructions: int | None = 1_000_000
+) -> "Launcher":
     """The kernel, ready to run as `launch(kernel)[blocks, threads](*args)`.
 
     The emulator runs it with every check on. On a machine with a GPU that happens inside
     `profile()`, or with `emulated=True`, which is how to try a kernel that may be faulty.
+    It takes a thread that is still running after `max_instructions` to be in an endless loop.
     """
     if not hasattr(kernel, "__getitem__") or isinstance(kernel, np.ndarray):
         raise TypeError(f"launch: got {type(kernel).__name__}; expected a @cuda.jit kernel")
-    return Launcher(kernel, emulated)
+    return Launcher(kernel, emulated, max_instructions)
 
 
 class Launcher:
-    def __init__(self, kernel: Kernel, emulated: bool) -> None:
-        self._kernel, self._emulated = kernel, emulated
+    def __init__(self, kernel: Kernel, emulated: bool, max_instructions: int | None) -> None:
+        self._kernel, self._emulated, self._max_instructions = kernel, emulated, max_instructions
 
     def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
         if not isinstance(configuration, tuple) or len(configuration) not in (2, 4):
@@ -74,7 +79,10 @@ class Launcher:
     def _run(self, configuration: tuple[Any, ...], *args: Any) -> None:
         args = _each(_imported, args)
         if self._emulated or current_executor().is_emulating():
-            _run_on_emulator(self._kernel, configuration, args)
+            from refnet.emulator import emulate
+
+            emulated = emulate(self._kernel, max_instructions=self._max_instructions)
+            _run_on_emulator(emulated[configuration], args)
         else:
             _run_on_device(self._kernel, configuration, args)
 
@@ -94,10 +102,8 @@ def _imported(arg: Any) -> Any:
         raise TypeError(f"launch: an argument cannot be shared ({error})") from error
 
 
-def _run_on_emulator(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+def _run_on_emulator(run: Callable[..., None], args: tuple[Any, ...]) -> None:
     """The emulator's device arrays are host memory already. A GPU's are copied out and back."""
-    from refnet.emulator import emulate
-
     copies: dict[int, tuple[Buffer, np.ndarray, np.ndarray]] = {}
 
     def on_host(arg: Any) -> Any:
@@ -107,12 +113,12 @@ def _run_on_emulator(kernel: Kernel, configuration: tuple[Any, ...], args: tuple
             return arg
         buffer = arg._buffer
         if not hasattr(buffer, "copy_to_host"):
-            return _shaped(buffer, arg)
+            return shaped(buffer, arg.shape)
         before = copy_to_host(buffer)
         _, _, after = copies.setdefault(id(buffer), (buffer, before, before.copy()))
-        return _shaped(after, arg)
+        return shaped(after, arg.shape)
 
-    emulate(kernel)[configuration](*_each(on_host, args))
+    run(*_each(on_host, args))
     for copy in copies.values():
         _write_changes(*copy)
 
@@ -133,7 +139,7 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
         if isinstance(arg, ForeignArray):
             return arg.as_numba_array()
         if isinstance(arg, DeviceArray):
-            return _shaped(arg._buffer, arg)
+            return shaped(arg._buffer, arg.shape)
         if not isinstance(arg, np.ndarray):
             return arg
         return copies.setdefault(id(arg), (arg, current_executor().upload(arg.copy())))[1]
@@ -148,8 +154,3 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
 
 def _each(convert: Callable[[Any], Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(_each(convert, arg) if type(arg) is tuple else convert(arg) for arg in args)
-
-
-def _shaped(flat: Buffer, array: DeviceArray) -> Buffer:
-    # The buffer of an empty array has one element, which must not show.
-    return flat[: array.size].reshape(array.shape or (1,))

@@ -1,12 +1,8 @@
-"""The names that kernels are written with.
-
-On a GPU and on the emulator `cuda` is `numba.cuda` and `math` is Python's. The simulator gets
-replacements that add what it lacks, so one kernel source serves all three.
-"""
+"""The names that the tuned kernels are written with. They need NVIDIA's compiler."""
 
 from typing import TYPE_CHECKING, Any
 
-from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.runtime.choice import choose_kernels
 
 __all__ = [
     "DeviceFunction",
@@ -34,18 +30,9 @@ if TYPE_CHECKING:
     vec_size_of: Any
     store_vector: Any
     unrolled: Any
-elif not current_executor().compiles:
-    from refnet.cuda.language.simulator import (
-        cuda,
-        libdevice,
-        load_vector,
-        math,
-        store_vector,
-        vec_size_of,
-    )
-
-    unrolled = range
 else:
+    choose_kernels("tuned")  # If they cannot run here, this says why before an import fails.
+
     import math
 
     from numba import cuda

@@ -52,6 +52,11 @@ class DeviceArray:
             raise TypeError(f"float() needs one element, and this array has shape {self.shape}")
         return float(np.asarray(self).item())
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() needs an axis, and this array has shape ()")
+        return self.shape[0]
+
     def __bool__(self) -> bool:
         raise TypeError("a device array has no truth value; use np.asarray(array) or float(array)")
 
@@ -112,6 +117,12 @@ class DeviceArray:
 def _resolve_shape(size: int, *shape: int) -> tuple[int, ...]:
     # An array whose elements have no bytes gives us NumPy's rules and messages at no cost.
     return np.empty(size, []).reshape(shape).shape
+
+
+def shaped(flat: Buffer, shape: tuple[int, ...]) -> Buffer:
+    """A buffer as an array with these axes, or with one if there are none, for a kernel."""
+    # The buffer of an empty array has one element, which must not show.
+    return flat[: math.prod(shape)].reshape(shape or (1,))
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:

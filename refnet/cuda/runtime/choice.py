@@ -1,4 +1,4 @@
-"""Which executor runs the kernels: a GPU, the emulator or Numba's simulator.
+"""Which executor runs the kernels (a GPU, the emulator or Numba's simulator), and which kernels.
 
 Numba fixes its mode, compiler or simulator, when `numba.cuda` is first imported. So the choice is
 made once, before that import.
@@ -15,24 +15,28 @@ from refnet.cuda.runtime.executor import Executor
 EXECUTORS = {
     "gpu": "the compiled kernels run on an NVIDIA GPU",
     "emulator": "the compiled kernels run on the CPU, not on a GPU",
-    "simulator": "the kernels' Python source runs on the CPU, very slowly, not on a GPU",
+    "simulator": "the plain kernels' Python source runs on the CPU, very slowly, not on a GPU",
 }
 
 
+KERNELS = ("plain", "tuned")
+
+
 class ExecutorError(RuntimeError):
-    """The executor that was asked for cannot run here."""
+    """The executor or the kernels that were asked for cannot run here."""
 
 
 @once
 def executor() -> str:
     """What runs the kernels in this process: "gpu", "emulator" or "simulator".
 
-    The first that is available is chosen, unless REFNET_EXECUTOR names one.
+    It is a GPU if there is one and otherwise the emulator, unless REFNET_EXECUTOR names another.
     """
     forced = os.environ.get("REFNET_EXECUTOR")
-    if not forced:
-        available = (name for name in ("gpu", "emulator") if not why_unavailable(name))
-        name = next(available, "simulator")
+    if not forced and availability.simulating():  # as NUMBA_ENABLE_CUDASIM=1 asks
+        name = "simulator"
+    elif not forced:
+        name = "emulator" if why_unavailable("gpu") else "gpu"
     elif forced not in EXECUTORS:
         raise ExecutorError(f"REFNET_EXECUTOR is {forced!r}; expected gpu, emulator or simulator")
     else:
@@ -52,6 +56,23 @@ def executor() -> str:
 def current_executor() -> Executor:
     """The executor that `executor()` names."""
     return {"gpu": _gpu, "emulator": _emulator, "simulator": _simulator}[executor()]()
+
+
+def choose_kernels(wanted: str | None = None) -> str:
+    """Check that these kernels can run. With no wish they are the tuned ones, if those can."""
+    if current_executor().compiles:
+        reason = availability.why_no_nvidia_compiler()
+    else:
+        reason = "the simulator runs only the plain ones"
+    if wanted == "tuned" and reason:
+        raise ExecutorError(f"refnet cannot use the tuned kernels: {reason}")
+    return wanted or ("plain" if reason else "tuned")
+
+
+def describe_run(kernels: str | None = None) -> str:
+    """For reports: what runs the kernels, which they are, and what compiles them."""
+    compiler = f", compiled by {availability.compiler_name()}" * current_executor().compiles
+    return f"{executor()}, {choose_kernels(kernels)} kernels{compiler}"
 
 
 # Each executor is imported only if it is chosen, since each needs packages that the others do not.
@@ -89,6 +110,8 @@ def why_unavailable(name: str) -> str | None:
             )
         return None
     if (reason := availability.why_no_compiler()) or name == "emulator":
+        return reason
+    if reason := availability.why_no_nvidia_compiler():
         return reason
     if availability.emulator_is_installed.is_set():
         return "`refnet run` or refnet.emulator.install() has put the emulator in its place"

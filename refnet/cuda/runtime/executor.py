@@ -10,7 +10,7 @@ import numpy as np
 
 Buffer = Any  # a flat array in the executor's memory, aligned to 16 bytes
 Kernel = Any  # what `@cuda.jit` returns
-Configuration = tuple[tuple[int, int], int, int, int]  # grid, threads, stream, shared bytes
+Configuration = tuple[tuple[int, int], Any, int, int]  # blocks, threads, stream, shared bytes
 
 
 class Executor(Protocol):
@@ -48,7 +48,7 @@ class Executor(Protocol):
     # Launches
 
     def launch(self, kernel: Kernel, configuration: Configuration, args: tuple[Any, ...]) -> None:
-        """Queue one of refnet's kernels. Its arrays are given as buffers."""
+        """Queue one of refnet's kernels. Its arrays are given as buffers, or views of them."""
 
     def is_emulating(self) -> bool:
         """Whether launches now go to the emulator, as they all do inside `profile()`."""

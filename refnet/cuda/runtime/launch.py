@@ -1,4 +1,4 @@
-"""Launching a kernel on whichever executor was chosen.
+"""Launching a tuned kernel on whichever executor was chosen.
 
 On a GPU a small layer waits for Python, so this path makes as few calls as it can. Whatever depends
 only on shapes is worked out beforehand, in a plan that is cached.

@@ -3,14 +3,19 @@
 So the simulator tests these calls on a machine with no GPU. `executor.py` describes the methods.
 """
 
+import threading
+import warnings
 from typing import Any
 
 import numpy as np
 
 from refnet._util.dtypes import as_bits
+from refnet._util.first_use import defer_interrupts
 from refnet._util.instrumentation import profiles
 from refnet.cuda.runtime.executor import Buffer, Configuration, Kernel
 from refnet.cuda.runtime.pool import Pool
+
+_simulating = threading.Lock()  # The simulator keeps the state of a launch in global variables.
 
 
 class NumbaExecutor:
@@ -58,8 +63,10 @@ class SimulatorExecutor(NumbaExecutor):
 
     def launch(self, kernel: Kernel, configuration: Configuration, args: tuple[Any, ...]) -> None:
         if self.is_emulating():
-            emulate_on_copies(kernel, configuration, args)
-        else:
+            return emulate_on_copies(kernel, configuration, args)
+        # An interrupted launch would leave its threads running, and writing into the next one's.
+        with _simulating, defer_interrupts(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # NaN and infinity are answers here.
             kernel[configuration](*args)
 
 
@@ -81,7 +88,7 @@ def emulate_on_copies(kernel: Kernel, configuration: Configuration, args: tuple[
     def on_host(arg: Any) -> Any:
         if hasattr(arg, "copy_to_host"):
             return copies.setdefault(id(arg), (arg, copy_to_host(arg)))[1]
-        return tuple(map(on_host, arg)) if type(arg) is tuple else arg
+        return getattr(arg, "_make", tuple)(map(on_host, arg)) if isinstance(arg, tuple) else arg
 
     emulate(kernel, max_instructions=None)[configuration](*on_host(args))
     for buffer, host in copies.values():

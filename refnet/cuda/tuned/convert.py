@@ -1,22 +1,20 @@
-"""Casting, copying and checking arrays on the device, without a trip to the host."""
+"""Casting, copying and filling arrays on the device, without a trip to the host."""
 
 from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refnet._util.dtypes import compute_type, is_bfloat16, is_float_type
+from refnet._util.dtypes import is_bfloat16, is_float_type
 from refnet.cuda.language import Real, cuda
-from refnet.cuda.runtime.arrays import DeviceArray, empty, upload
+from refnet.cuda.runtime.arrays import DeviceArray, empty
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
 
 
 def cast(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
-    return array if array.dtype == dtype else device_copy(array, dtype)
-
-
-def device_copy(array: DeviceArray, dtype: DTypeLike) -> DeviceArray:
+    if array.dtype == dtype:
+        return array
     flat = gather(array, first=0, shape=(array.size,), strides=(1,), dtype=dtype)
     return flat.reshape(array.shape)
 
@@ -81,36 +79,3 @@ def _gather(via: Real) -> Kernel:
             result[index] = via(source[offset + rest * strides[0]])
 
     return gather_kernel
-
-
-def to_labels(target: DeviceArray, classes: int, ignore_label: int | None) -> DeviceArray | None:
-    """int64 labels with -1 for "ignored", or None if any is not a class.
-
-    The host has to wait for the kernel, to read the flag that it sets for an invalid label.
-    """
-    labels, faulty = empty(target.shape, np.int64), upload(np.zeros(1, np.int32))
-    via: Real = compute_type(target.dtype).type if is_float_type(target.dtype) else np.int64
-    ignoring = (ignore_label is not None, ignore_label or 0)
-    launch_each(_to_labels(via), target.size, target, classes, *ignoring, labels, faulty)
-    return None if float(faulty) else labels
-
-
-@cache
-def _to_labels(via: Real) -> Kernel:
-    @cuda.jit
-    def to_labels_kernel(
-        target: Buffer, classes: int, ignoring: bool, ignored: int, labels: Buffer, faulty: Buffer
-    ) -> None:
-        index = thread_index()
-        if index < len(labels):
-            value = via(target[index])
-            in_range = via(0) <= value <= via(classes)  # NaN and inf must not reach int64()
-            label = np.int64(value) if in_range else -1
-            if ignoring and value == via(ignored):
-                labels[index] = -1
-            elif 0 <= label < classes and via(label) == value:
-                labels[index] = label
-            else:
-                faulty[0] = 1
-
-    return to_labels_kernel

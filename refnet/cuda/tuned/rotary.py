@@ -1,14 +1,21 @@
 """Rotary position embedding, RoPE (Su et al., 2021).
 
-The kernel computes its cosines and sines. A table of them would be as large as one head of x.
+The plain kernel moves one element at a time, and takes its cosines and sines in float64, which most
+cards do many times more slowly than float32. Here loads and stores are vectorised, and a thread
+keeps its frequencies in registers for many rows. Each frequency is the sum of two floats, a high
+and a low part (Dekker, 1971), which gives float32 arithmetic the digits that a large angle needs.
+
+The kernel still computes its cosines and sines. A table of them would be as large as one head of x.
 """
 
 from functools import cache
 
+import numpy as np
 from numpy import float32, int64, uint64
 
+from refnet._util.dtypes import compute_type
 from refnet.cuda.language import Real, Registers, cuda, device_function, libdevice, math
-from refnet.cuda.runtime.arrays import DeviceArray, empty_like
+from refnet.cuda.runtime.arrays import DeviceArray, empty_like, upload
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import ceil_div
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
@@ -30,19 +37,19 @@ ROWS_PER_GROUP = 16  # A thread loads its frequencies once, and uses them for th
 
 
 def rotary_forward(
-    x: DeviceArray, positions: DeviceArray, frequencies: DeviceArray, interleaved: bool
+    x: DeviceArray, positions: DeviceArray, frequencies: np.ndarray, interleaved: bool
 ) -> DeviceArray:
     """Rotate each pair of features (a, b) to (a * cos - b * sin, a * sin + b * cos).
 
     x, y: (batch, heads, time, features). positions: (batch, time), int64.
-    frequencies: (2, features / 2), in turns a position. Each is the sum of a high and a low part,
-    since with float32's digits alone an angle at position 100,000 would be off by up to 0.006.
+    frequencies: (features / 2,), in radians a position. They are float64, on the host, since with
+    float32's digits an angle at position 100,000 would be off by up to 0.006.
     """
     return _rotate(x, positions, frequencies, interleaved, direction=1.0)
 
 
 def rotary_backward(
-    dy: DeviceArray, positions: DeviceArray, frequencies: DeviceArray, interleaved: bool
+    dy: DeviceArray, positions: DeviceArray, frequencies: np.ndarray, interleaved: bool
 ) -> DeviceArray:
     """The transpose of a rotation is its inverse, so dx is dy rotated back by the same angles.
 
@@ -54,16 +61,23 @@ def rotary_backward(
 def _rotate(
     x: DeviceArray,
     positions: DeviceArray,
-    frequencies: DeviceArray,
+    frequencies: np.ndarray,
     interleaved: bool,
     direction: float,
 ) -> DeviceArray:
     batch, heads, time, features = x.shape
     y = empty_like(x)
     plan = plan_streaming((ceil_div(batch * heads * time, ROWS_PER_GROUP), features // 2), x.dtype)
-    args = (x, (batch, heads, time), positions, frequencies, direction, y)
+    turns = upload(_high_and_low(frequencies / (2 * np.pi), compute_type(x.dtype)))
+    args = (x, (batch, heads, time), positions, turns, direction, y)
     plan.launch(_rotation, *args, splits=plan.useful_splits, interleaved=interleaved)
     return y
+
+
+def _high_and_low(exact: np.ndarray, real: np.dtype) -> np.ndarray:
+    """Two rows: the nearest `real` to each number, and what that rounding left out."""
+    high = exact.astype(real)
+    return np.stack([high, exact - high]).astype(real)
 
 
 @cache

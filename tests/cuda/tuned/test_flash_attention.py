@@ -9,7 +9,7 @@ import pytest
 
 import refnet
 from refnet._util.dtypes import as_dtype
-from refnet.core.backends import CPU, CUDA
+from refnet.core.backends import CPU, TUNED
 from refnet.cpu.attention import attention_backward, attention_forward
 from refnet.cpu.flash_attention import flash_attention_backward, flash_attention_forward
 from refnet.cuda import to_device
@@ -57,7 +57,7 @@ def test_the_tiles_give_what_the_formula_does(offset, window, kind, rng):
 
 def test_the_log_sum_exp_by_hand(device):
     """The scores are 0 and log(3), and the first query sees neither."""
-    backend = CPU if device == "cpu" else CUDA
+    backend = CPU if device == "cpu" else TUNED
     q, k = (backend.asarray(np.reshape(x, (1, -1, 1)), "f2") for x in ([1, 1, 1], [0, 1]))
     _, (lse, _) = backend.run(flash_attention_forward, q, k, k, math.log(3), -1, *NO_WINDOW_OR_MASK)
     assert_close(lse, [[-np.inf, 0, math.log(4)]])
@@ -67,7 +67,7 @@ def test_the_log_sum_exp_by_hand(device):
 @pytest.mark.parametrize("size", [2.0**10, 2.0**14])
 def test_equal_scores_share_the_gradient_however_huge_they_are(size, device):
     """Four equal keys have a weight of 1/4 each. The same happens under a mask of -1e9."""
-    backend = CPU if device == "cpu" else CUDA
+    backend = CPU if device == "cpu" else TUNED
     q, k, v, dy = (
         backend.asarray(np.full((1, rows, 8), value), "f2")
         for rows, value in ((1, size), (4, -size), (4, 1), (1, 1))
@@ -145,7 +145,7 @@ def test_a_score_that_is_not_finite_spoils_only_the_queries_that_see_it(score):
 @pytest.mark.thorough(device=["cpu"])
 def test_scores_that_all_overflow_are_not_taken_for_hidden_ones(mask, device):
     """The scores are -1e40. The first query sees a key, and the second one only without a mask."""
-    backend = CPU if device == "cpu" else CUDA
+    backend = CPU if device == "cpu" else TUNED
     q, k = (backend.asarray(np.full((1, 2, 1), x), as_dtype("bfloat16")) for x in (1e20, -1e20))
     masks = None, None
     if mask is not None:
@@ -171,7 +171,7 @@ def test_the_plain_kernels_take_over_where_these_cannot_run(monkeypatch):
     monkeypatch.setattr(current_executor(), "compute_capability", lambda: (7, 5))
     assert first_field(8, "float16") == "weights"
     with pytest.raises(ValueError, match="flash attention needs float16 or bfloat16"):
-        CUDA.run(
+        TUNED.run(
             flash_attention_forward,
             *[empty((1, 2, 8), "float16")] * 3,
             1.0,

@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 
 import refnet
-from refnet.core.backends import CUDA
+from refnet.core.backends import TUNED
 from refnet.cpu.arrange import concatenate, split, swap_axes
 from refnet.cpu.weighted_sum import weighted_sum_backward, weighted_sum_forward
 from refnet.cuda import to_device
@@ -142,13 +142,13 @@ def test_a_batch_of_products_is_exact(batch, m, n, depth, threads, transposed, l
 def test_rows_are_moved_and_weighed_exactly(inner, rng):
     x, weights = rng.integers(-4, 5, (2, 3, 5, inner)), rng.integers(-4, 5, (6, 1, 5))
     rows, on_device = x.reshape(6, 5, inner), to_device(np.float32(x))
-    assert_close(CUDA.run(swap_axes, on_device), x.swapaxes(1, 2), rtol=0)
-    first, nothing, rest = CUDA.run(split, on_device.reshape(rows.shape), (2, 0, 3))
-    assert_close(CUDA.run(concatenate, rest, nothing, first), np.roll(rows, 3, axis=1), rtol=0)
+    assert_close(TUNED.run(swap_axes, on_device), x.swapaxes(1, 2), rtol=0)
+    first, nothing, rest = TUNED.run(split, on_device.reshape(rows.shape), (2, 0, 3))
+    assert_close(TUNED.run(concatenate, rest, nothing, first), np.roll(rows, 3, axis=1), rtol=0)
 
     operands = on_device.reshape(rows.shape), to_device(np.float32(weights))
-    y = CUDA.run(weighted_sum_forward, *operands)
-    dx, dweights = CUDA.run(weighted_sum_backward, y, *operands)
+    y = TUNED.run(weighted_sum_forward, *operands)
+    dx, dweights = TUNED.run(weighted_sum_backward, y, *operands)
     assert_close(y, total := weights @ rows, rtol=0)
     assert_close(dx, weights.swapaxes(1, 2) * total, rtol=0)
     assert_close(dweights, total @ rows.swapaxes(1, 2), rtol=0)

@@ -21,7 +21,7 @@ from refnet._util.dtypes import as_dtype
 from refnet.benchmark.workloads import MATRICES, SUITE, workload
 from refnet.compiler.numba import toolchain
 from refnet.compiler.numba.cache import cached_ptx
-from refnet.core.backends import CUDA
+from refnet.core.backends import TUNED
 from refnet.cpu.arithmetic import add_broadcast
 from refnet.cpu.arrange import concatenate
 from refnet.cpu.weighted_sum import weighted_sum_backward, weighted_sum_forward
@@ -116,9 +116,9 @@ def launch_everything(dtype):
         for op in OPS:
             both_passes(refnet.Reduction(op), (n, 4096))
         x, shared, weights = (empty(s, dtype) for s in [(2, 3, n), (2, 1, n), (2, 1, 3)])
-        CUDA.run(add_broadcast, x, shared)
-        CUDA.run(concatenate, x, shared)
-        CUDA.run(weighted_sum_backward, CUDA.run(weighted_sum_forward, x, weights), x, weights)
+        TUNED.run(add_broadcast, x, shared)
+        TUNED.run(concatenate, x, shared)
+        TUNED.run(weighted_sum_backward, TUNED.run(weighted_sum_forward, x, weights), x, weights)
     layer, grads = both_passes(refnet.GLU(8), (4096, 8))
     refnet.SGD(layer, 0.1).step(grads)
     for mask in (None, *(empty((4,), kind) for kind in ("bool", dtype, "float32"))):
@@ -134,7 +134,6 @@ def launch_everything(dtype):
     both_passes(refnet.Conv2d(128, 128, 1), (16, 128, 32, 32))  # the large tile
     for source in ("bool", "uint8", "int64"):
         convert.cast(empty((3,), source), dtype)
-    convert.to_labels(empty((3,), dtype), 3, None)
 
 
 @cache

@@ -9,7 +9,7 @@ import pytest
 
 import refnet
 from benchmarks.mutation.mutator import mutants
-from refnet.core.backends import CUDA
+from refnet.core.backends import backend_named
 from refnet.cpu.optim import adam_step
 from refnet.cuda import to_device
 from refnet.testing import check_implementation, list_cases, oracle
@@ -154,7 +154,9 @@ def test_squares_that_are_taken_in_float16_fail():
 def test_refnets_own_kernel_and_clipping_pass():
     def step(*arguments):
         arrays = map(to_device, arguments[:4])
-        return CUDA.run(adam_step, *arrays, 1e-3, (0.9, 0.999), 1e-8, arguments[4], 0.01, True)
+        return backend_named("cuda").run(
+            adam_step, *arrays, 1e-3, (0.9, 0.999), 1e-8, arguments[4], 0.01, True
+        )
 
     def clip(*grads):
         clipped, norm = refnet.clip_by_global_norm(dict(enumerate(grads)), 1)

@@ -58,7 +58,7 @@ class TrackingBackend(CpuBackend):
         self.tracker.from_stored_output = function in FROM_STORED_OUTPUT
         return super()._in_compute_type(OVERRIDES.get(function, function), args, options)
 
-    def _stored(self, value: Any, storage: np.dtype) -> Any:
+    def _stored(self, value: Any, storage: np.dtype | None) -> Any:
         if not isinstance(value, Tracked):
             return value
         self.steps += 1
@@ -76,7 +76,7 @@ class PerturbingBackend(TrackingBackend):
         super().__init__(tracker)
         self._rng, self._signs = np.random.default_rng(seed), [direction, -direction]
 
-    def _stored(self, value: Any, storage: np.dtype) -> Any:
+    def _stored(self, value: Any, storage: np.dtype | None) -> Any:
         value = super()._stored(value, storage)
         if not isinstance(value, Tracked):
             return value

@@ -67,7 +67,7 @@ class MonteCarloBackend(CpuBackend):
             return self.noisy(np.asarray(y) + self.noise(x.shape, 1) * lost)
         return y
 
-    def _stored(self, value: Any, storage: np.dtype) -> Any:
+    def _stored(self, value: Any, storage: np.dtype | None) -> Any:
         if not _is_float_array(value):
             return value
         is_rounded = isinstance(value, Noisy) and value.unit == self.unit

@@ -44,15 +44,14 @@ def _plain_logarithm(shifted: Any) -> Any:  # type: ignore[misc]
 
 
 @cos_and_sin.register(Tracked)
-def _of_rounded_angles(frequencies: Any, positions: Any) -> Any:  # type: ignore[misc]
+def _of_rounded_angles(x: Any, positions: Any, frequencies: Any) -> Any:  # type: ignore[misc]
     """Others take position * base ** exponent in float32, whatever the rest is computed in.
 
     The power multiplies the relative error of its exponent by the logarithm of its result.
     """
-    radians = 2 * np.pi * frequencies.value.sum(axis=0)
-    relative = unit_roundoff(frequencies.tracker.precision.accumulator) * (2 - np.log(radians))
-    exact = positions[:, None, :, None] * radians
-    angles: Any = Tracked(frequencies.tracker, exact, relative * exact)
+    relative = unit_roundoff(x.tracker.precision.accumulator) * (2 - np.log(frequencies))
+    exact = positions[:, None, :, None] * frequencies
+    angles: Any = Tracked(x.tracker, exact, relative * exact)
     return np.cos(angles), np.sin(angles)
 
 
