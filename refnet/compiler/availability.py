@@ -1,4 +1,4 @@
-"""Whether this process can compile kernels, and importing Numba so that it can."""
+"""Which compiler this process has, and importing Numba so that it can compile."""
 
 import importlib.util
 import os
@@ -38,6 +38,14 @@ def why_no_nvidia_compiler() -> str | None:
     if not has_nvvm():
         return f"NVIDIA's compiler is not installed. {how_to_install()}"
     return None
+
+
+def require_nvidia_compiler(what: str) -> None:
+    """Refuse something that needs NVIDIA's compiler, such as "CUDA C++", unless it is there."""
+    if not has_nvvm():
+        raise RuntimeError(
+            f"{what} needs NVIDIA's compiler, which is not installed. {how_to_install()}"
+        )
 
 
 def compiler_name() -> str:

@@ -1,11 +1,8 @@
 """CUDA C++ to PTX through NVRTC, NVIDIA's run-time compiler, which needs no GPU."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
-
-from refnet.compiler.availability import how_to_install
 
 HEADERS = Path(__file__).parent / "include"
 
@@ -35,12 +32,6 @@ class CompileError(RuntimeError):
 class Compiled(NamedTuple):
     code: bytes
     symbol: str | None  # the mangled name of the kernel that was asked for
-
-
-def why_no_nvrtc() -> str | None:
-    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
-        return None
-    return f"NVRTC is not installed. {how_to_install()}"
 
 
 def compile_source(

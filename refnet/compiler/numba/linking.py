@@ -1,6 +1,7 @@
 """From the LLVM IR of a Numba kernel, and the files that it links, to code for an architecture.
 
 Numba does this with cuda.core, which needs the CUDA driver. NVVM, NVRTC and nvJitLink do not.
+Where those are not installed, `nvptx/` makes the PTX.
 """
 
 import re
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refnet.compiler.architectures import Resources
-from refnet.compiler.availability import has_nvvm
+from refnet.compiler.availability import has_nvvm, require_nvidia_compiler
 from refnet.compiler.cuda_cpp.nvrtc import compile_source
 from refnet.compiler.numba.array_names import with_array_names
 from refnet.compiler.numba.checks import with_checks
 from refnet.compiler.numba.nvptx.backend import compile_ir
+from refnet.compiler.numba.nvptx.libdevice import FLOAT16_WRAPPERS
 
 Library = Any  # Numba's CUDACodeLibrary
 
@@ -23,10 +25,10 @@ def ptx_modules(library: Library, cc: tuple[int, int], checked: bool) -> list[st
     modules = list(map(with_array_names, library.llvm_strs))
     if checked:
         modules = list(map(with_checks, modules))
-    ltoir, ptx = _linked_files(library, cc)
     if not has_nvvm():
-        fastmath = bool(library._nvvm_options.get("fastmath"))
-        return [compile_ir(list(map(_with_lines_only, modules)), cc, fastmath), *ptx]
+        linked, fastmath = _linked_ptx(library), bool(library._nvvm_options.get("fastmath"))
+        return [compile_ir(list(map(_with_lines_only, modules)), cc, fastmath), *linked]
+    ltoir, ptx = _linked_files(library, cc)
     if not ltoir:
         return [_run_nvvm(library, modules, cc).decode().strip("\0").strip(), *ptx]
     ltoir.insert(0, _run_nvvm(library, modules, cc, **{"gen-lto": None}))
@@ -56,6 +58,7 @@ def constant_bytes(library: Library, cc: tuple[int, int]) -> int:
 
 
 def _build_log(library: Library, cc: tuple[int, int]) -> str:
+    require_nvidia_compiler("counting a kernel's registers and memory")
     ltoir, ptx = _linked_files(library, cc)
     ltoir.insert(0, _run_nvvm(library, library.llvm_strs, cc, **{"gen-lto": None}))
     return _link(ltoir, ptx, cc, "-Xptxas=-v", "-verbose", "-no-cache")
@@ -96,8 +99,6 @@ def _linked_files(library: Library, cc: tuple[int, int]) -> tuple[list[bytes], l
 
     LTO is link-time optimisation. Numba's float16 and bfloat16 arithmetic is such a file, in C++.
     """
-    if not library._linking_files:
-        return [], []
     from numba.cuda import LTOIR, CUSource, LinkableCode, PTXSource
 
     ltoir, ptx = [], []
@@ -114,6 +115,19 @@ def _linked_files(library: Library, cc: tuple[int, int]) -> tuple[list[bytes], l
                 "the emulator can link only CUDA C++, PTX and LTO IR"
             )
     return ltoir, ptx
+
+
+def _linked_ptx(library: Library) -> list[str]:
+    """The files that a kernel links, where there is nothing to compile them with."""
+    texts = []
+    for file in library._linking_files:  # paths, or with numba-cuda also objects such as PTXSource
+        is_path = isinstance(file, str | Path)
+        name = Path(file if is_path else file.name).name
+        if name.endswith(".ptx"):
+            texts.append(Path(file).read_text() if is_path else _text(file.data))
+        elif name != FLOAT16_WRAPPERS:
+            require_nvidia_compiler(f"linking {name} to a kernel")
+    return texts
 
 
 def _text(data: str | bytes) -> str:

@@ -17,7 +17,7 @@ from refnet.compiler.patching import Function, Patch, apply
 
 class When(Enum):
     COMPILING = auto()  # while a kernel is compiled for the emulator, and only in that thread
-    WITHOUT_GPU = auto()  # once the emulator is imported with no CUDA driver, or is installed
+    WITHOUT_GPU = auto()  # once the emulator is imported and no GPU can be used, or installed
     BFLOAT16 = auto()  # once refnet's kernels are imported, on a GPU too
 
 
@@ -126,6 +126,18 @@ _IN_NUMBA_CUDA = (
 
 _IN_BUILT_IN_TARGET = (
     Patch(
+        "numba.cuda.dispatcher:_Kernel.__init__",
+        replacements.refuse_newer_options,
+        When.COMPILING,
+        "Its error for an option such as `launch_bounds` does not say that numba-cuda has it.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:CUDADispatcher.get_call_template",
+        replacements.bind_arguments,
+        When.COMPILING,
+        "It fails on a function that has `*args` or a default, as Numba's own `max` and `sum` do.",
+    ),
+    Patch(
         "numba.cuda.target:CUDATargetContext.prepare_cuda_kernel",
         replacements.wrap_with_lines,
         When.COMPILING,
@@ -155,6 +167,8 @@ def compiling(cc: tuple[int, int]) -> Iterator[None]:
         if compilation.get(None):  # This is a device function, inside its caller's compilation.
             yield
             return
+        if not availability.has_numba_cuda():
+            import refnet.compiler.numba.built_in_additions  # noqa: F401
         token = compilation.set(Compilation(cc, indices=[]))
         try:
             with apply(PATCHES, When.COMPILING, only_if=partial(compilation.get, None)):
@@ -164,11 +178,18 @@ def compiling(cc: tuple[int, int]) -> Iterator[None]:
 
 
 def allow_signatures() -> None:
-    """Let a kernel with a signature be defined on a machine that has no CUDA driver."""
+    """Let a kernel with a signature be defined where Numba cannot compile it for a GPU."""
     from numba import cuda
 
-    if not availability.simulating() and cuda.cuda_error():
+    if not availability.simulating() and (cuda.cuda_error() or not _numba_finds_nvvm()):
         always_compile_for_the_emulator()
+
+
+def _numba_finds_nvvm() -> bool:
+    """The built-in target can use a CUDA toolkit that is installed outside Python."""
+    from numba.cuda.cudadrv import nvvm
+
+    return availability.has_nvvm() if availability.has_numba_cuda() else nvvm.is_available()
 
 
 @once

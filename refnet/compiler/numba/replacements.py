@@ -1,13 +1,16 @@
-"""Functions that take the place of numba-cuda's. The table in `patches.py` says where and why."""
+"""Functions that take the place of numba.cuda's. The table in `patches.py` says where and why."""
 
+import inspect
 import re
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from refnet.compiler.availability import has_nvvm
+from refnet.compiler.availability import has_nvvm, require_nvidia_compiler
 from refnet.compiler.numba.checks import write_index_check
 from refnet.compiler.patching import Function
+
+_OPTIONS_OF_NUMBA_CUDA = ("forceinline", "launch_bounds", "lto", "shared_memory_carveout")
 
 
 class Compilation(NamedTuple):
@@ -47,6 +50,18 @@ def link_nrt(original: Function, kernel: Any, link: list[Any], context: Any, ir:
 def compile_with_lines(original: Function, *args: Any, **flags: Any) -> Any:
     """debug=True gives line numbers and more, which lineinfo=True would cut down to the lines."""
     return original(*args, **flags | {"lineinfo": not flags["debug"]})
+
+
+def refuse_newer_options(original: Function, kernel: Any, *args: Any, **options: Any) -> None:
+    for option in options.keys() - inspect.signature(original).parameters.keys():
+        if option in _OPTIONS_OF_NUMBA_CUDA:
+            require_nvidia_compiler(f"@cuda.jit({option}=...)")
+    original(kernel, *args, **options)
+
+
+def bind_arguments(original: Function, dispatcher: Any, args: Any, keywords: Any) -> Any:
+    _, args = dispatcher.fold_argument_types(args, keywords)
+    return original(dispatcher, args, {})
 
 
 def wrap_with_lines(

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from refnet.compiler.architectures import Architecture, architecture
+from refnet.compiler.availability import require_nvidia_compiler
 from refnet.compiler.cuda_cpp import nvrtc
 from refnet.compiler.cuda_cpp.mangling import function_name, qualified_name
 from refnet.emulator.errors import LoadError
@@ -47,8 +48,7 @@ def load_cuda(
     kernel. `defines` are macros, of which one with the value None is merely defined. `options` are
     further ones of NVRTC's, such as "--use_fast_math".
     """
-    if reason := nvrtc.why_no_nvrtc():
-        raise RuntimeError(f"load_cuda compiles kernels, but {reason}")
+    require_nvidia_compiler("load_cuda")
     if not isinstance(name, str | None):
         raise TypeError(f"load_cuda: the name is {name!r}; expected a string")
     code = read_source("load_cuda", source, ".cu")
@@ -78,7 +78,7 @@ def _build(
 
     names = _parameter_names(declared.get(function_name(symbol), ""), len(program.parameters))
     parameters = _parameters(program, names, _parameter_types(modules))
-    compiled = compiled_kernel(ptx, program, name or function_name(symbol))
+    compiled = compiled_kernel(ptx, program, name or function_name(symbol), compiler="NVRTC")
     return LoadedKernel(ptx, compiled, parameters, arch, modules[0].target or 0)
 
 

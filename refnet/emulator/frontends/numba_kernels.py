@@ -12,6 +12,7 @@ import numpy as np
 from refnet._util.instrumentation import profiles
 from refnet._util.tables import printable, without_escapes
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, Architecture
+from refnet.compiler.availability import compiler_name, has_nvvm
 from refnet.compiler.numba import linking, toolchain
 from refnet.compiler.numba.array_names import variable_of
 from refnet.compiler.numba.cache import cached_ptx
@@ -121,7 +122,8 @@ def _parse(
         name=function.__name__,
         title=f"{Path(function.__code__.co_filename).stem}.{function.__name__}",
         max_shared_bytes=DEFAULT_SHARED_BYTES,  # Numba does not opt in to more
-        resources=resources,
+        resources=resources if has_nvvm() else None,
+        compiler=compiler_name(),
         variable_names={symbol: variable_of(symbol) for symbol in program.variables},
     )
     return NumbaKernel(compiled, parameter_names(function, len(types)), types, overload)

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from refnet._util.tables import printable
 from refnet.compiler.architectures import ARCHITECTURES, Architecture, architecture
+from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.mangling import function_name, variable_name
 from refnet.compiler.numba import linking
 from refnet.emulator.errors import KernelError, LoadError
@@ -71,7 +72,7 @@ def load_ptx(text: str | os.PathLike[str], name: str | None = None) -> LoadedKer
     if not runs_on(target, arch):
         arch = next((a for a in ARCHITECTURES.values() if runs_on(target, a)), arch)
     parameters = list(map(_as_declared, program.parameters))
-    compiled = compiled_kernel(ptx, program, function_name(program.name))
+    compiled = compiled_kernel(ptx, program, function_name(program.name), compiler=None)
     return LoadedKernel(ptx, compiled, parameters, arch, target)
 
 
@@ -91,13 +92,14 @@ def read_source(caller: str, source: Any, suffix: str) -> bytes:
     return data.rstrip(b"\0").removeprefix(codecs.BOM_UTF8)
 
 
-def compiled_kernel(ptx: str, program: Program, name: str) -> CompiledKernel:
+def compiled_kernel(ptx: str, program: Program, name: str, compiler: str | None) -> CompiledKernel:
     return CompiledKernel(
         program,
         name=printable(name),
         title=name,
         max_shared_bytes=None,
-        resources=partial(linking.ptx_resources, ptx, program.name),
+        resources=partial(linking.ptx_resources, ptx, program.name) if has_nvvm() else None,
+        compiler=compiler,
         variable_names={symbol: _source_name(symbol) for symbol in program.variables},
     )
 

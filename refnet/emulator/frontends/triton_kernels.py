@@ -100,6 +100,7 @@ def _parsed(compiled: Any, arch: Architecture) -> CompiledKernel:
             title=f"{Path(function.__code__.co_filename).stem}.{function.__name__}",
             max_shared_bytes=arch.max_shared_bytes,
             resources=partial(built_for, compiled),
+            compiler="Triton",
             replicates_loads=True,
         )
 

@@ -39,7 +39,9 @@ class CompiledKernel:
     name: str  # in messages
     title: str  # in the profiler's table of kernels
     max_shared_bytes: int | None  # None for all that the architecture has
-    resources: Callable[[tuple[int, int]], Resources]  # for a compute capability
+    # What it needs on a GPU of some compute capability. Only NVIDIA's compiler can tell.
+    resources: Callable[[tuple[int, int]], Resources] | None
+    compiler: str | None = None  # what made its PTX, if that is known
     variable_names: dict[str, str] = field(default_factory=dict)  # the source's, by PTX symbol
     replicates_loads: bool = False  # whether spare threads load elements too, as Triton's do
 

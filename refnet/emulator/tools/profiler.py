@@ -11,6 +11,7 @@ import numpy as np
 
 from refnet._util.instrumentation import profiles
 from refnet._util.tables import Table
+from refnet.compiler.availability import how_to_install
 from refnet.emulator.codegen.arithmetic import flops
 from refnet.emulator.ptx.basic_blocks import BasicBlock
 from refnet.emulator.ptx.program import Instruction
@@ -105,15 +106,27 @@ class Profile(Counts):
             counts.requests += requests
             counts.sectors += sectors
 
+    @property
+    def compilers(self) -> list[str]:
+        """What compiled the kernels that were launched: NVVM, LLVM, NVRTC or Triton."""
+        return sorted({kernel.compiler for kernel in self._kernels if kernel.compiler})
+
     def resources(self, cc: tuple[int, int] = (9, 0)) -> Table:
         """Each kernel's registers, stack and shared memory, as built for that kind of GPU."""
         rows = []
         for kernel, dynamic_bytes in self._kernels.items():
-            registers, stack, shared = kernel.resources(cc)
-            figures = (len(dynamic_bytes), registers, stack, shared + max(dynamic_bytes))
-            rows.append((kernel.title, *(f"{figure:,}" for figure in figures)))
+            registers, stack, shared = "-", "-", kernel.program.bytes_in("shared")
+            if kernel.resources:
+                needs = kernel.resources(cc)
+                registers, stack = f"{needs.registers:,}", f"{needs.stack_bytes:,}"
+                shared = needs.shared_bytes
+            shared += max(dynamic_bytes)
+            rows.append((kernel.title, f"{len(dynamic_bytes):,}", registers, stack, f"{shared:,}"))
         headings = ("kernel", "launches", "registers", "stack bytes", "shared bytes")
-        return Table(f"Built for sm_{cc[0]}{cc[1]}", headings, rows)
+        if all(kernel.resources for kernel in self._kernels):
+            return Table(f"Built for sm_{cc[0]}{cc[1]}", headings, rows)
+        caption = f"Only NVIDIA's compiler can count registers and stack. {how_to_install()}"
+        return Table(caption, headings, rows)
 
     def _table(self) -> Table:
         headings = ("line", "read", "written", "sectors/request", "conflicts", "lanes", "code")
@@ -134,6 +147,8 @@ class Profile(Counts):
             f"On the emulator: launches {self.launches}, global bytes read {self.bytes_read:,}, "
             f"written {self.bytes_written:,}"
         )
+        if self.compilers:
+            caption += f"; compiled by {' and '.join(self.compilers)}"
         return Table(caption, headings, rows)
 
     def __repr__(self) -> str:

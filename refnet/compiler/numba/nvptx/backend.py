@@ -4,6 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
+from refnet.compiler.availability import require_nvidia_compiler
 from refnet.compiler.numba.nvptx.intrinsics import with_llvm_intrinsics
 from refnet.compiler.numba.nvptx.layout import in_flow_order
 from refnet.compiler.numba.nvptx.libdevice import with_libdevice
@@ -35,6 +36,8 @@ def compile_ir(modules: list[str], cc: tuple[int, int], fastmath: bool) -> str:
 
     machine = _target_machine(cc)
     _optimize(module, machine)
+    if any(function.name == "numba_attempt_nocopy_reshape" for function in module.functions):
+        require_nvidia_compiler("reshape in a kernel")  # numba-cuda has that function in C++
     lines = SourceLines(str(module))
     ptx = machine.emit_assembly(llvm.parse_assembly(lines.numbered_ir))
     return lines.restore(in_flow_order(ptx))
@@ -45,7 +48,7 @@ def _in_llvms_dialect(module: str, fastmath: bool) -> str:
     from numba.cuda.cudadrv import nvvm
 
     module = nvvm.llvm_replace(module)  # This adds Numba's own definitions of some atomics.
-    module = with_llvm_intrinsics(with_libdevice(module, fastmath))
+    module = with_llvm_intrinsics(with_libdevice(module))
 
     def with_attributes(header: re.Match[str]) -> str:
         rest = re.sub(r"\b(noinline|optnone)\b", "", header[2])

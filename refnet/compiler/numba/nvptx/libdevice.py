@@ -70,14 +70,18 @@ _LLVM_MATH = r'llvm\.(sin|cos|tan|exp|exp2|log|log2|log10|pow|powi)\.f(32|64)(?:
 _REMAINDER = r"frem (?:\w+ )*?(float|double) ([^,]+), ([^,\n]+)"
 _DECLARATION = r'(?m)^declare (\w+) @"(__nv_\w+)"\((.*)\).*'
 
+# Numba's built-in target links this file of C++ for the functions of float16, such as hexp.
+FLOAT16_WRAPPERS = "cpp_function_wrappers.cu"
+_WRAPPER = r'(?m)^declare i32 @"(__numba_wrapper_h(\w+))".*'
 
-def with_libdevice(module: str, fastmath: bool) -> str:
+
+def with_libdevice(module: str) -> str:
     """A module of LLVM IR in which each function of libdevice that it calls is defined."""
     module = re.sub(_LLVM_MATH, r"__nv_\1__llvm_f\2", module)
     module, count = re.subn(_REMAINDER, r'call \1 @"__nv_fmod__\1"(\1 \2, \1 \3)', module)
     for type_ in ("float", "double") if count else ():
         module += f'\ndeclare {type_} @"__nv_fmod__{type_}"({type_}, {type_})'
-    return re.sub(_DECLARATION, _define, module)
+    return re.sub(_WRAPPER, _define_wrapper, re.sub(_DECLARATION, _define, module))
 
 
 def _define(declaration: re.Match[str]) -> str:
@@ -102,6 +106,23 @@ def _define(declaration: re.Match[str]) -> str:
     body.append("ret void" if returned == "void" else f"ret {returned} %result")
     header = f'define internal {returned} @"{symbol}"({", ".join(parameters)})'
     return "\n".join((f"{header} {{", *body, "}"))
+
+
+def _define_wrapper(declaration: re.Match[str]) -> str:
+    """Compute in float32. The result goes through a pointer, and 0 says that nothing was raised."""
+    symbol, name = declaration[1], declaration[2]
+    names = ["a", "b"] if name == "div" else ["a"]
+    name = f"f{name}_rn" if name in ("div", "rcp") else name
+    lines = [
+        f'define internal i32 @"{symbol}"(i16* %out{"".join(f", i16 %{x}" for x in names)}) {{',
+        *(f"%wide_{x} = {_call('half2float', 'float', [f'i16 %{x}'])}" for x in names),
+        f"%wide = {_call(name, 'float', [f'float %wide_{x}' for x in names])}",
+        f"%result = {_call('float2half_rn', 'i16', ['float %wide'])}",
+        "store i16 %result, i16* %out",
+        "ret i32 0",
+        "}",
+    ]
+    return "\n".join(lines)
 
 
 def _call(name: str, returned: str, arguments: list[str]) -> str:
