@@ -153,7 +153,7 @@ import refnet.emulator
 refnet.emulator.install()
 import triton, refnet.compiler.numba.bfloat16
 from refnet.compiler.numba.patches import PATCHES as OF_NUMBA, compiling
-from refnet.compiler.numba.device_patches import PATCHES as OF_DEVICE
+from refnet.compiler.numba.device_patches import table as of_device
 from refnet.compiler.triton.patches import PATCHES as OF_TRITON
 from refnet.compiler.patching import locate
 
@@ -167,7 +167,7 @@ modules = [m for name, m in list(sys.modules.items()) if name.startswith(("numba
 classes = [c for m in modules for c in vars(m).values() if isinstance(c, type)]
 with compiling((8, 0)):
     found = {(o, name) for o in modules + classes for name, v in vars(o).items() if is_refnets(v)}
-listed = {locate(patch.target) for patch in OF_NUMBA + OF_DEVICE + OF_TRITON}
+listed = {locate(patch.target) for patch in OF_NUMBA + of_device() + OF_TRITON}
 assert found == listed, found ^ listed
 """
 

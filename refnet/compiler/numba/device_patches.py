@@ -3,8 +3,11 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from refnet.compiler.availability import has_numba_cuda, has_nvvm, require_nvidia_compiler
 from refnet.compiler.numba.patches import always_compile_for_the_emulator
 from refnet.compiler.patching import Function, Patch, apply
+
+CUDA_VERSION = (12, 8)  # the one that goes with the version of PTX that LLVM writes, 8.7
 
 
 class When(Enum):
@@ -32,7 +35,28 @@ def _from_device(name: str) -> Function:
     return lambda *args, **options: getattr(_device, name)(*args, **options)
 
 
-PATCHES = (
+_IN_BOTH = (
+    Patch(
+        "numba.cuda.dispatcher:CUDADispatcher.add_overload",
+        _from_device("add_overload"),
+        When.INSTALLED,
+        "Messages name a kernel and its arguments, and Numba's own cache does not keep the names.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_cufunc",
+        _from_device("load"),
+        When.INSTALLED,
+        "Numba loads a kernel onto the GPU to learn its registers and its largest block.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:_Kernel.launch",
+        _from_device("launch"),
+        When.INSTALLED,
+        "The emulator runs the kernel's PTX in the GPU's place.",
+    ),
+)
+
+_IN_NUMBA_CUDA = (
     Patch(
         "numba.cuda.cudadrv.driver:Driver._cuda_python_wrap_fn",
         _from_device("driver_function"),
@@ -52,28 +76,10 @@ PATCHES = (
         "It makes one of cuda.core's streams, which needs the CUDA driver too.",
     ),
     Patch(
-        "numba.cuda.dispatcher:CUDADispatcher.add_overload",
-        _from_device("add_overload"),
-        When.INSTALLED,
-        "Messages name a kernel and its arguments, and Numba's own cache does not keep the names.",
-    ),
-    Patch(
-        "numba.cuda.codegen:CUDACodeLibrary.get_cufunc",
-        _from_device("load"),
-        When.INSTALLED,
-        "Numba loads a kernel onto the GPU to learn its registers and its largest block.",
-    ),
-    Patch(
         "numba.cuda.codegen:CUDACodeLibrary.get_lto_ptx",
         _from_device("linked_ptx"),
         When.INSTALLED,
         "Numba's own linking, for `inspect_lto_ptx`, fails on a kernel that has line numbers.",
-    ),
-    Patch(
-        "numba.cuda.dispatcher:_Kernel.launch",
-        _from_device("launch"),
-        When.INSTALLED,
-        "The emulator runs the kernel's PTX in the GPU's place.",
     ),
     Patch(
         "numba.cuda.memory_management.nrt:_Runtime.allocate",
@@ -89,6 +95,54 @@ PATCHES = (
     ),
 )
 
+_IN_BUILT_IN_TARGET = (
+    Patch(
+        "numba.cuda.cudadrv.driver:Driver._ctypes_wrap_fn",
+        _from_device("driver_function"),
+        When.INSTALLED,
+        "Numba looks up each function of the CUDA driver here, by name.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.driver:Driver._initialize_extras",
+        lambda original, driver: None,
+        When.INSTALLED,
+        "It hands the address of one of those functions to C, to share memory between processes.",
+    ),
+    Patch(
+        "numba.cuda.cudadrv.runtime:Runtime.get_version",
+        lambda original, runtime: CUDA_VERSION,
+        When.INSTALLED,
+        "It loads CUDA's runtime library. A kernel with `cache=True` is stored under this version.",
+    ),
+)
+
+_WITHOUT_NVVM = (
+    Patch(
+        "numba.cuda.cudadrv.nvvm:is_available",
+        lambda original: True,
+        When.INSTALLED,
+        "`cuda.is_available()` asks for NVIDIA's compiler, whose work LLVM does.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_asm_str",
+        _from_device("linked_ptx"),
+        When.INSTALLED,
+        "`inspect_asm` shows the PTX that the emulator runs.",
+    ),
+    Patch(
+        "numba.cuda.compiler:compile_cuda",
+        lambda original, *args, **options: require_nvidia_compiler("compiling for a GPU"),
+        When.INSTALLED,
+        "`cuda.compile_ptx` makes code for a GPU, and LLVM's is for the emulator alone.",
+    ),
+)
+
+
+def table() -> tuple[Patch, ...]:
+    """The rows for what is installed."""
+    of_target = _IN_NUMBA_CUDA if has_numba_cuda() else _IN_BUILT_IN_TARGET
+    return (*_IN_BOTH, *of_target, *(() if has_nvvm() else _WITHOUT_NVVM))
+
 
 def use_device(device: Device) -> None:
     """From now on this is Numba's only device, in every thread. A later call exchanges it."""
@@ -99,7 +153,7 @@ def use_device(device: Device) -> None:
         if driver.devices:
             raise RuntimeError("Numba is already using a GPU. Call install() before it does")
         always_compile_for_the_emulator()
-        apply(PATCHES, When.INSTALLED)
+        apply(table(), When.INSTALLED)
         # Numba's one Driver object remembers the real driver's functions, or that it found none.
         vars(driver).clear()
         vars(driver).update(devices={}, is_initialized=False, initialization_error=None, pid=None)

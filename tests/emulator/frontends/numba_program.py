@@ -1,9 +1,9 @@
 """Tests as a project writes them for a GPU. test_run.py runs them with `refnet run -m pytest`."""
 
 import multiprocessing
-import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +11,8 @@ from numba import cuda, guvectorize, vectorize
 from numba.cuda import random
 
 pytestmark = pytest.mark.filterwarnings("ignore:Grid size", "ignore:Host array")
-thorough = pytest.mark.skipif(not os.environ.get("REFNET_THOROUGH"), reason="slow")
+IS_BUILT_IN = cuda.implementation == "Built-in"
+numba_cuda_only = pytest.mark.skipif(IS_BUILT_IN, reason="the built-in target lacks it")
 
 
 @cuda.jit("float32(float32)", device=True)
@@ -30,8 +31,12 @@ def test_the_device_says_what_it_is():
     device = cuda.get_current_device()
     assert cuda.is_available()
     assert len(cuda.gpus) == 1
-    assert "emulator" in device.name
+    assert "emulator" in str(device.name)  # The built-in target gives bytes.
     assert (device.compute_capability, device.WARP_SIZE) == ((8, 0), 32)
+    assert cuda.detect()
+    assert cuda.runtime.get_version() == cuda.cudadrv.driver.get_version() >= (12, 0)
+    spelling = "MULTI_PROCESSOR" if IS_BUILT_IN else "MULTIPROCESSOR"
+    assert getattr(device, f"MAX_THREADS_PER_{spelling}") == 1024
 
 
 def test_a_numpy_array_is_copied_there_and_back():
@@ -63,7 +68,7 @@ def test_streams_and_events():
     assert end.query()
     assert start.elapsed_time(end) == -end.elapsed_time(start) != 0
     with pytest.raises(TypeError, match="Stream"):
-        square_and_add[1, 1, "stream"]
+        square_and_add[1, 1, 1024](x, 0)  # bytes of shared memory, in the stream's place
 
 
 @pytest.mark.parametrize("make", [cuda.pinned_array, cuda.mapped_array, cuda.managed_array])
@@ -116,6 +121,7 @@ def test_what_the_emulator_lacks_is_refused_by_name():
         cuda.device_array(1).get_ipc_handle()
 
 
+@numba_cuda_only
 def test_a_pointer_and_a_captured_device_array():
     table = cuda.to_device(np.int32([10, 20]))
 
@@ -127,6 +133,13 @@ def test_a_pointer_and_a_captured_device_array():
     table.copy_to_device(np.int32([30, 40]))
     look_up[1, 2](x.__cuda_array_interface__["data"][0])
     assert x.copy_to_host().tolist() == [30, 40]
+
+
+def test_another_librarys_array_is_used_in_place():
+    x = cuda.to_device(np.float32([1, 2]))
+    foreign = SimpleNamespace(__cuda_array_interface__=x[1:].__cuda_array_interface__)
+    square_and_add[1, 1](foreign, 0)
+    assert x.copy_to_host().tolist() == [1, 4]
 
 
 def test_another_thread():
@@ -154,7 +167,6 @@ def test_vectorize():
     assert add(np.float32([1, 2]), np.float32(10)).tolist() == [11, 12]
 
 
-@thorough
 def test_guvectorize():
     @guvectorize(["void(int64[:], int64[:])"], "(n)->()", target="cuda")
     def row_sums(row, out):
@@ -165,12 +177,10 @@ def test_guvectorize():
     assert row_sums(np.arange(6).reshape(2, 3)).tolist() == [3, 12]
 
 
-@thorough
 def test_reduce():
     assert cuda.reduce(lambda a, b: a + b)(np.arange(1000)) == 499_500
 
 
-@thorough
 def test_random_numbers_are_those_that_numba_computes_on_the_cpu():
     @cuda.jit
     def draw(states, out):
@@ -182,7 +192,6 @@ def test_random_numbers_are_those_that_numba_computes_on_the_cpu():
     assert out.tolist() == [random.xoroshiro128p_uniform_float64(on_host, i) for i in range(4)]
 
 
-@thorough
 def test_a_grid_sync():
     @cuda.jit("void(int64[:])")
     def reverse(x):
@@ -198,8 +207,8 @@ def test_a_grid_sync():
     assert x.tolist() == list(reversed(range(len(x))))
 
 
-@thorough
-def test_a_kernels_needs_and_its_pickle():
+@numba_cuda_only
+def test_a_kernels_needs():
     @cuda.jit("void(float32[:])", launch_bounds=64)
     def staged(x):
         shared = cuda.shared.array(100, np.float32)
@@ -208,12 +217,26 @@ def test_a_kernels_needs_and_its_pickle():
         x[cuda.threadIdx.x] = shared[1 - cuda.threadIdx.x]
 
     assert (staged.get_shared_mem_per_block(), staged.get_max_threads_per_block()) == (400, 64)
+
+
+def test_a_kernel_can_be_inspected_and_pickled():
+    (ptx,) = square_and_add.inspect_asm().values()
+    assert ".target sm_80" in ptx
+    assert square_and_add.get_max_threads_per_block() == 1024
     x = np.float32([1, 2])
-    pickle.loads(pickle.dumps(staged[1, 2]))(x)
-    assert x.tolist() == [2, 1]
+    pickle.loads(pickle.dumps(square_and_add[1, 2]))(x, 1)
+    assert x.tolist() == [2, 5]
 
 
-@thorough
+@pytest.mark.skipif(not IS_BUILT_IN, reason="NVIDIA's compiler is installed")
+def test_what_needs_nvidias_compiler_says_so():
+    with pytest.raises(RuntimeError, match="registers and memory needs NVIDIA's compiler"):
+        square_and_add.get_regs_per_thread()
+    with pytest.raises(RuntimeError, match="compiling for a GPU needs NVIDIA's compiler"):
+        cuda.compile_ptx(square.py_func, "float32(float32)", device=True)
+
+
+@numba_cuda_only
 def test_arrays_that_a_kernel_allocates_are_counted(monkeypatch):
     from numba.cuda.memory_management import rtsys
 
@@ -232,8 +255,7 @@ def test_arrays_that_a_kernel_allocates_are_counted(monkeypatch):
     assert tuple(rtsys.get_allocation_stats()) == (3, 3, 3, 3)
 
 
-@thorough
 def test_a_child_process():
     program = "__import__('numba.cuda').cuda.get_current_device().name"
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert "emulator" in pool.apply(eval, [program])
+        assert "emulator" in str(pool.apply(eval, [program]))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from refnet.compiler.availability import why_no_nvidia_compiler
 from tests.helpers import ROOT, command, python
 
 PROGRAM = Path(__file__).with_name("numba_program.py")
@@ -22,13 +23,19 @@ def script(folder, source, name="program.py"):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_projects_gpu_tests_pass(workers):
-    result = refnet_run("-m", "pytest", "--noconftest", "-q", "-n", workers, PROGRAM)
+def test_a_projects_gpu_tests_pass():
+    result = refnet_run("-m", "pytest", "--noconftest", "-q", PROGRAM)
     assert result.returncode == 0, result.stdout + result.stderr
-    expected = "23 passed" if os.environ.get("REFNET_THOROUGH") else "16 passed, 7 skipped"
+    expected = "23 passed, 3 skipped" if why_no_nvidia_compiler() else "25 passed, 1 skipped"
     assert expected in result.stdout
     assert "on the emulator of sm_80, not on a GPU" in result.stderr
+
+
+@pytest.mark.thorough
+def test_the_workers_of_pytest_xdist_are_covered(tmp_path):
+    test = "from numba import cuda\ndef test_device(): assert cuda.is_available()"
+    result = refnet_run("-m", "pytest", "-q", "-n", 1, script(tmp_path, test))
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 INTROSPECTION = """

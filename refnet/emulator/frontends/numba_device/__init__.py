@@ -5,6 +5,7 @@ beneath them is replaced, as `refnet/compiler/numba/device_patches.py` lists:
 
 memory.py              device memory, which is the host's
 driver.py              the CUDA driver API as far as Numba uses it, and the device's attributes
+bindings.py            the two ways in which Numba calls that API
 kernels.py             loading and launching a kernel
 allocation_counts.py   the statistics of allocations inside kernels
 """
@@ -13,10 +14,15 @@ from functools import partial
 
 from refnet.compiler import availability
 from refnet.compiler.numba import device_patches
-from refnet.emulator.frontends.numba_device import allocation_counts, driver, kernels
+from refnet.compiler.patching import Function
+from refnet.emulator.frontends.numba_device import allocation_counts, bindings, driver, kernels
 from refnet.emulator.runtime.launch import Options
 
 _DRIVER = driver.Driver()  # Its contexts and events must outlast a second call of `install`.
+
+
+def _driver_function(original: Function, numbas_driver: object, name: str) -> Function:
+    return bindings.as_numba_calls_it(name, _DRIVER.function_named(name))
 
 
 def install(options: Options) -> None:
@@ -24,7 +30,7 @@ def install(options: Options) -> None:
     if reason := availability.why_no_compiler():
         raise RuntimeError(f"the emulator runs compiled kernels, but {reason}")
     device = device_patches.Device(
-        driver_function=lambda original, numbas_driver, name: _DRIVER.function_named(name),
+        driver_function=_driver_function,
         describe=lambda original, number: driver.Device(number),
         check_stream=kernels.check_stream,
         add_overload=kernels.add_overload,

@@ -9,10 +9,11 @@ import time
 import uuid
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, architecture
 from refnet.emulator.frontends.numba_device import memory
+from refnet.emulator.frontends.numba_device.bindings import constants, fail
 from refnet.emulator.runtime.lanes import WARP
 from refnet.emulator.runtime.launch import MAX_BLOCK, MAX_GRID, MAX_THREADS
 
@@ -31,6 +32,7 @@ ATTRIBUTES = {
     "MAX_REGISTERS_PER_MULTIPROCESSOR": 2**16,
     "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
     "MAX_THREADS_PER_MULTIPROCESSOR": THREADS_PER_MULTIPROCESSOR,
+    "MAX_THREADS_PER_MULTI_PROCESSOR": THREADS_PER_MULTIPROCESSOR,  # in the built-in target
     "MAX_BLOCKS_PER_MULTIPROCESSOR": BLOCKS_PER_MULTIPROCESSOR,
     "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 1,
     "CAN_MAP_HOST_MEMORY": 1,
@@ -42,6 +44,7 @@ ATTRIBUTES = {
 
 NOTHING_TO_DO = {
     "cuInit",
+    "cuDeviceGetUuid",  # which leaves it all zeros
     "cuCtxSynchronize",
     "cuDevicePrimaryCtxRelease",
     "cuDevicePrimaryCtxReset",
@@ -55,15 +58,19 @@ NOTHING_TO_DO = {
 }
 
 
+def device_name() -> str:
+    return f"refnet's emulator of {architecture()}, on the CPU"
+
+
 class Device:
-    """What Numba reads from cuda.core's Device, whose place this takes."""
+    """What numba-cuda reads from cuda.core's Device, whose place this takes."""
 
     def __init__(self, number: int) -> None:
         from cuda.bindings.driver import CUcontext
 
         self.device_id, self.uuid = number, uuid.UUID(int=0)
         self.compute_capability = architecture().cc
-        self.name = f"refnet's emulator of {architecture()}, on the CPU"
+        self.name = device_name()
         self.context = SimpleNamespace(handle=CUcontext(CONTEXT))
 
     def set_current(self) -> None:
@@ -75,7 +82,7 @@ class _Contexts(threading.local):
 
 
 class Driver:
-    """Each call takes what cuda.bindings takes, and gives its results without the status."""
+    """Each call takes the inputs of its namesake in C, and returns the outputs."""
 
     def __init__(self) -> None:
         self._contexts = _Contexts()
@@ -93,7 +100,7 @@ class Driver:
         if not name.startswith("cu"):
             raise AttributeError(name)
         if not hasattr(self, name):
-            _fail("NOT_SUPPORTED", f"refnet's emulator does not have {name}")
+            fail("NOT_SUPPORTED", f"refnet's emulator does not have {name}")
         return getattr(self, name)
 
     def _nothing(self, *args: Any) -> None:
@@ -110,7 +117,13 @@ class Driver:
     def cuDeviceGetCount(self) -> int:
         return 1
 
-    def cuDeviceGetAttribute(self, attribute: Any, device: int) -> int:
+    def cuDeviceGet(self, number: int) -> int:
+        return number
+
+    def cuDeviceGetName(self, length: int, device: int) -> bytes:
+        return device_name().encode()
+
+    def cuDeviceGetAttribute(self, attribute: int, device: int) -> int:
         """An attribute that only hardware has, such as a clock rate, is 0."""
         (major, minor), shared_bytes = architecture()
         attributes = ATTRIBUTES | {
@@ -119,17 +132,26 @@ class Driver:
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_bytes,
             "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": shared_bytes,
         }
-        return attributes.get(attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 0)
+        codes = constants("CUdevice_attribute")
+        for name, value in attributes.items():
+            if getattr(codes, f"CU_DEVICE_ATTRIBUTE_{name}", None) == attribute:
+                return value
+        return 0
 
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(
         self, function: Any, threads: int, shared_bytes: int
     ) -> int:
         return min(THREADS_PER_MULTIPROCESSOR // threads, BLOCKS_PER_MULTIPROCESSOR)
 
-    def cuCtxGetCurrent(self) -> Any:
-        from cuda.bindings.driver import CUcontext
+    def cuOccupancyMaxPotentialBlockSize(self, function: Any, *limits: Any) -> tuple[int, int]:
+        """The grid and the block that would just fill the device."""
+        return MULTIPROCESSORS, MAX_THREADS
 
-        return CUcontext(CONTEXT if self._contexts.depth else 0)
+    def cuDevicePrimaryCtxRetain(self, device: int) -> int:
+        return CONTEXT
+
+    def cuCtxGetCurrent(self) -> int:
+        return CONTEXT if self._contexts.depth else 0
 
     def cuCtxGetDevice(self) -> int:
         return 0
@@ -146,11 +168,11 @@ class Driver:
     def cuMemGetInfo(self) -> tuple[int, int]:
         return memory.free_bytes(), memory.CAPACITY
 
-    def cuMemAlloc(self, size: int) -> Any:
-        return _device_pointer(memory.allocate(_affordable(size)))
+    def cuMemAlloc(self, size: int) -> int:
+        return memory.allocate(_affordable(size))
 
-    def cuMemAllocManaged(self, size: int, flags: int) -> Any:
-        return _device_pointer(memory.allocate_on_host(_affordable(size)))
+    def cuMemAllocManaged(self, size: int, flags: int) -> int:
+        return memory.allocate_on_host(_affordable(size))
 
     def cuMemHostAlloc(self, size: int, flags: int) -> int:
         return memory.allocate_on_host(size)
@@ -158,8 +180,12 @@ class Driver:
     def cuMemHostRegister(self, address: int, size: int, flags: int) -> None:
         memory.register(address, size)
 
-    def cuMemHostGetDevicePointer(self, address: int, flags: int) -> Any:
-        return _device_pointer(address)
+    def cuMemHostGetDevicePointer(self, address: int, flags: int) -> int:
+        return address
+
+    def cuPointerGetAttribute(self, attribute: int, address: Any) -> Any:
+        """Numba asks only for the address as the device sees it."""
+        return address
 
     def cuMemFree(self, address: Any) -> None:
         memory.free(int(address))
@@ -188,10 +214,8 @@ class Driver:
 
     # Streams and events
 
-    def cuStreamCreate(self, flags: int) -> Any:
-        from cuda.bindings.driver import CUstream
-
-        return CUstream(next(self._handles))
+    def cuStreamCreate(self, flags: int) -> int:
+        return next(self._handles)
 
     def cuEventCreate(self, flags: int) -> int:
         return next(self._handles)
@@ -202,28 +226,14 @@ class Driver:
     def cuEventElapsedTime(self, start: int, end: int) -> float:
         """The emulator's milliseconds, which say nothing of a GPU's."""
         if start not in self._event_times or end not in self._event_times:
-            _fail("INVALID_HANDLE", "an event that is being timed was never recorded")
+            fail("INVALID_HANDLE", "an event that is being timed was never recorded")
         return 1000 * (self._event_times[end] - self._event_times[start])
 
     def cuEventDestroy(self, event: int) -> None:
         self._event_times.pop(event, None)
 
 
-def _device_pointer(address: int) -> Any:
-    from cuda.bindings.driver import CUdeviceptr
-
-    return CUdeviceptr(address)
-
-
 def _affordable(size: int) -> int:
     if size > (free := memory.free_bytes()):
-        _fail("OUT_OF_MEMORY", f"{size:,} bytes were asked for, and the emulator has {free:,} free")
+        fail("OUT_OF_MEMORY", f"{size:,} bytes were asked for, and the emulator has {free:,} free")
     return size
-
-
-def _fail(status: str, message: str) -> NoReturn:
-    from cuda.bindings.driver import CUresult
-    from numba.cuda.cudadrv.driver import CudaAPIError
-
-    name = f"CUDA_ERROR_{status}"
-    raise CudaAPIError(getattr(CUresult, name), f"{name}: {message}")

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from refnet.compiler.architectures import architecture
+from refnet.compiler.architectures import Resources, architecture
+from refnet.compiler.availability import has_numba_cuda
 from refnet.compiler.numba import linking
 from refnet.compiler.patching import Function
 from refnet.emulator.errors import prefixed
@@ -39,14 +40,12 @@ def launch(
     stream: Any,
     shared_bytes: int,
 ) -> None:
+    _require_stream(stream)
     with _one_at_a_time:
         _launch(overload, args, (grid, block, stream, shared_bytes), options)
 
 
 def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: Options) -> None:
-    from numba.cuda import config
-    from numba.cuda.memory_management import rtsys
-
     numba_kernels.parameter_names(overload.py_func, len(args))  # checks their number
     kernel = _loaded(overload, options)
 
@@ -56,14 +55,23 @@ def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: O
         prepare = partial(extension.prepare_args, stream=configuration[2], retr=afterwards)
         arguments = [prepare(*argument) for argument in arguments]
     memory = Memory()
+    if has_numba_cuda():
+        _share_globals(overload, kernel, memory)
+    kernel.run(configuration, arguments, partial(_on_device, afterwards), memory, options)
+    for action in afterwards:
+        action()
+
+
+def _share_globals(overload: Any, kernel: numba_kernels.NumbaKernel, memory: Memory) -> None:
+    """The memory that a kernel of numba-cuda's can reach without being given it."""
+    from numba.cuda import config
+    from numba.cuda.memory_management import rtsys
+
     for array in overload.library.referenced_objects.values():  # whose addresses are in the code
         memory.add_argument("a global device array", device_memory.as_numpy(array))
     if config.CUDA_NRT_STATS:
         rtsys.ensure_initialized()
         allocation_counts.share_with(kernel.compiled, rtsys, memory)
-    kernel.run(configuration, arguments, partial(_on_device, afterwards), memory, options)
-    for action in afterwards:
-        action()
 
 
 def _loaded(overload: Any, options: Options) -> numba_kernels.NumbaKernel:
@@ -96,16 +104,20 @@ def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray
 def check_stream(original: Function, stream: Any) -> Any:
     from numba import cuda
 
-    if not stream:
-        return cuda.default_stream()
-    if not hasattr(stream, "__cuda_stream__"):
+    _require_stream(stream)
+    return stream or cuda.default_stream()
+
+
+def _require_stream(stream: Any) -> None:
+    from numba.cuda.cudadrv.driver import Stream
+
+    if stream and not (isinstance(stream, Stream) or hasattr(stream, "__cuda_stream__")):
         raise TypeError(f"Expected a Stream object or 0, got {type(stream).__name__}")
-    return stream
 
 
-def linked_ptx(original: Function, library: linking.Library, cc: tuple[int, int]) -> str:
+def linked_ptx(original: Function, library: linking.Library, cc: Any = None) -> str:
     with prefixed(f"kernel {library.name}"):
-        return linking.ptx_modules(library, cc, checked=False)[0]
+        return linking.ptx_modules(library, cc or architecture().cc, checked=False)[0]
 
 
 class LoadedFunction:
@@ -116,18 +128,22 @@ class LoadedFunction:
     def __init__(self, library: linking.Library) -> None:
         self._library = library
         bounds = re.search(r'"maxntidx", i32 (\d+)', library.get_llvm_str())
-        self._max_threads = int(bounds[1]) if bounds else MAX_THREADS
-        attributes = SimpleNamespace(max_threads_per_block=self._max_threads)
+        self.maxthreads = int(bounds[1]) if bounds else MAX_THREADS
+        attributes = SimpleNamespace(max_threads_per_block=self.maxthreads)
         self.kernel = SimpleNamespace(attributes=attributes)
 
+    # Numba reads `attrs.regs` and so on. All but `maxthreads` need NVIDIA's compiler.
+    attrs = property(lambda self: self)
+    regs = property(lambda self: self._needs.registers)
+    local = property(lambda self: self._needs.stack_bytes)
+    shared = property(lambda self: self._needs.shared_bytes)
+
     @cached_property
-    def attrs(self) -> SimpleNamespace:
+    def const(self) -> int:
         with prefixed(f"kernel {self._library.name}"):
-            needs = linking.resources(self._library, architecture().cc)
-        return SimpleNamespace(
-            regs=needs.registers,
-            local=needs.stack_bytes,
-            shared=needs.shared_bytes,
-            const=linking.constant_bytes(self._library, architecture().cc),
-            maxthreads=self._max_threads,
-        )
+            return linking.constant_bytes(self._library, architecture().cc)
+
+    @cached_property
+    def _needs(self) -> Resources:
+        with prefixed(f"kernel {self._library.name}"):
+            return linking.resources(self._library, architecture().cc)
