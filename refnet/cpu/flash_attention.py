@@ -39,7 +39,7 @@ def flash_attention_forward(
     heads, queries, _ = q.shape
     y = np.zeros((heads, queries, v.shape[2]), q.dtype)
     lse, residue = np.zeros((2, heads, queries), q.dtype)
-    for head, first_query in product(range(heads), range(0, queries, TILE)):  # one block each
+    for head, first_query in product(range(heads), range(0, queries, TILE)):
         key_head, rows = head // (heads // len(k)), slice(first_query, first_query + TILE)
         my_mask = None if mask is None or which_mask is None else mask[which_mask[head]]
         tiles = _score_tiles(q[head], k[key_head], rows, factor, offset, window, my_mask)
@@ -58,7 +58,6 @@ def flash_attention_forward(
             my_y = rescale * my_y + weights @ v[key_head, columns]
 
         sum_exp[sees_a_key & (sum_exp == 0)] = np.nan  # All its scores are -inf: an overflow.
-        # The kernel rounds the weights to 16 bits, and so divides by `sum_rounded`, their own sum.
         y[head, rows] = np.where(sum_exp == 0, 0, my_y / sum_exp)
         my_lse = row_max + np.log(sum_exp)
         my_residue = np.where(sum_exp == 0, 0, np.log(sum_exp) - (my_lse - row_max))
@@ -101,7 +100,6 @@ def flash_attention_backward(
             dweights = dy[head, rows] @ v[key_head, columns].T
             dscores = weights * (dweights - dot[head, rows, None])
             dq[head, rows] += dscores @ k[key_head, columns]
-            # Blocks would race to add to these two, so on a GPU they have a kernel of their own.
             dk[key_head, columns] += dscores.T @ q[head, rows]
             dv[key_head, columns] += weights.T @ dy[head, rows]
     return factor * dq, factor * dk, dv

@@ -12,6 +12,7 @@ from refnet.cuda.tuned.device.elementwise import (
     load_fragment,
     store_fragment,
 )
+from refnet.cuda.tuned.device.fragments import add_to
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.reduce import Combine
 from refnet.cuda.tuned.device.rows import find_row, load_row, row_at, store_row
@@ -79,10 +80,9 @@ def _add_broadcast(real: Real, per_thread: int, vec_size: int) -> Kernel:
         my_x = cuda.local.array(per_thread, real)
         my_shared = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(my_x, x, row, tile, padding=real(0))
-            load_row(my_shared, shared, shared_row, tile, padding=real(0))
-            for k in range(per_thread):
-                my_x[k] += my_shared[k]
+            load_row(my_x, x, row, tile, padding=0)
+            load_row(my_shared, shared, shared_row, tile, padding=0)
+            add_to(my_x, my_shared)
             store_row(y, my_x, row, tile)
 
     return add_broadcast_kernel

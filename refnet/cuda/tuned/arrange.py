@@ -94,7 +94,7 @@ def _copy_rows(real: Real, per_thread: int, vec_size: int) -> Kernel:
         to_row = row_at(row, write.offset + o * write.outer + i * write.m + j * write.n)
         values = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, source, from_row, tile, padding=real(0))
+            load_row(values, source, from_row, tile, padding=0)
             store_row(target, values, to_row, tile)
 
     return copy_rows_kernel

@@ -132,7 +132,10 @@ class Window(NamedTuple):
         return range(-before, self.pixels + after - self.taps()[-1], self.stride)
 
     def phases(self) -> Iterator[tuple[range, range, range, range]]:
-        """Some pixels, the taps that they meet, and the places and taps of their window on dy."""
+        """For each phase: its pixels, the taps that they meet, and the window that they see of dy.
+
+        That window is given by its own places and taps.
+        """
         common = math.gcd(self.stride, self.dilation)
         period, back = self.stride // common, self.dilation // common
         # Every `period`-th tap falls on the same pixels, as seen from `back` outputs earlier.

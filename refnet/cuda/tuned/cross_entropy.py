@@ -113,7 +113,7 @@ def _forward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel:
         running = start_running_sum(my_logits)
         my_sum_q, my_dot = real(0), real(0)
         for tile in range(row.tiles):
-            load_row(my_logits, logits, row, tile, padding=real(-math.inf))
+            load_row(my_logits, logits, row, tile, padding=-math.inf)
             load_q(q, target, class_weight, weighted, smoothing, row, tile)
             old_max, running = running.x_max, update_running_sum(running, my_logits)
             increase = _multiply_no_nan(my_sum_q, running.x_max - old_max)
@@ -155,7 +155,7 @@ def _weighted_target(real: Real, per_thread: int, dense: bool) -> DeviceFunction
         confidence, uniform = real(1) - smoothing, smoothing / real(row.n)
         if dense:
             t = cuda.local.array(per_thread, real)
-            load_row(t, target, row, tile, padding=real(0))
+            load_row(t, target, row, tile, padding=0)
             for k in range(per_thread):
                 q[k] *= confidence * t[k] + uniform
         else:
@@ -253,7 +253,7 @@ def _backward(real: Real, per_thread: int, vec_size: int, dense: bool) -> Kernel
         factor = real(dloss[0]) * scale[0]
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, logits, row, tile, padding=real(0))
+            load_row(values, logits, row, tile, padding=0)
             load_q(q, target, class_weight, weighted, smoothing, row, tile)
             for k in range(per_thread):
                 p = math.exp((values[k] - x_max) - lse)

@@ -8,6 +8,7 @@ from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.tuned.device.elementwise import launch_each, thread_index
+from refnet.cuda.tuned.device.fragments import add_to, fill
 from refnet.cuda.tuned.device.layout import (
     MIN_PER_THREAD,
     STREAMING_THREADS,
@@ -41,7 +42,7 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         entry = row_at(row, read_scalar(indices, row, zero=int64(0)))
         values = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            load_row(values, weight, entry, tile, padding=real(0))
+            load_row(values, weight, entry, tile, padding=0)
             store_row(y, values, row, tile)
 
     return embedding_forward_kernel
@@ -102,8 +103,7 @@ def _sum_chunks(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         acc = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            for k in range(per_thread):
-                acc[k] = real(0)
+            fill(acc, 0)
             for at in range(start, stop):
                 _add_row(acc, dy, row_at(row, positions[at]), tile)
             store_row(chunk_sums, acc, row, tile)
@@ -132,8 +132,7 @@ def _sum_segments(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         acc = cuda.local.array(per_thread, real)
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
-            for k in range(per_thread):
-                acc[k] = real(0)
+            fill(acc, 0)
             at = start
             while at < stop:
                 if at & (chunk_size - 1) == 0 and at + chunk_size <= stop:
@@ -151,5 +150,4 @@ def _sum_segments(real: Real, per_thread: int, vec_size: int) -> Kernel:
 def _add_row(acc: Registers, x: Buffer, row: Row, tile: int) -> None:
     values = cuda.local.array(MIN_PER_THREAD, acc.dtype)
     load_row(values, x, row, tile, padding=0)
-    for k in range(MIN_PER_THREAD):
-        acc[k] += values[k]
+    add_to(acc, values)

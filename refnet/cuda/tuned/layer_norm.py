@@ -1,6 +1,6 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016).
 
-A kernel cannot take None, so without a weight and bias it gets placeholders, and `affine` is False.
+A kernel cannot take None, so an array that a launch has no use for is empty.
 """
 
 from functools import cache
@@ -9,19 +9,20 @@ from refnet.cuda.language import Real, Registers, cuda, device_function
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import ceil_div
+from refnet.cuda.tuned.device.chunks import BACKWARD_THREADS, plan_backward, rows_per_chunk
+from refnet.cuda.tuned.device.fragments import add_product, add_to, fill, multiply
 from refnet.cuda.tuned.device.layout import (
-    BUSY_THREADS,
     MAX_THREADS,
     MIN_PER_THREAD,
     Layout,
-    RowPlan,
     plan_rows,
 )
 from refnet.cuda.tuned.device.moments import (
     any_row_in_warp,
+    center,
+    load_centered,
     nan_if_infinite,
     reciprocal_root,
-    row_mean,
     safe_scale,
     thread_sum_squares,
 )
@@ -43,9 +44,8 @@ from refnet.cuda.tuned.reduction import sum_rows
 __all__ = ["layer_norm_backward", "layer_norm_forward"]
 
 Statistics = tuple[Buffer, Buffer, Buffer]  # each row's mean, residue and rstd
-
-BACKWARD_THREADS = 512  # This leaves each thread 128 registers for its five fragments.
-MIN_CHUNK_SIZE = 8  # the fewest rows that are summed in registers for one partial dweight
+Means = tuple[Buffer, Buffer]  # each row's via_mean and via_variance
+Partials = tuple[Buffer, Buffer]  # each chunk's part of dweight and of dbias
 
 
 def layer_norm_forward(
@@ -64,9 +64,10 @@ def layer_norm_forward(
     mean = empty((x.shape[0], 1), plan.real)
     statistics = (mean, empty_like(mean), empty_like(mean))
     affine = weight is not None
+    if not affine:
+        weight = bias = empty((0,), x.dtype)
     factory = _forward_streamed if plan.streamed else _forward_in_registers
-    inputs = (x, *((weight, bias) if affine else (x, x)), affine, eps, eps**0.5)
-    plan.launch(factory, *inputs, y, statistics)
+    plan.launch(factory, x, weight, bias, affine, eps, eps**0.5, y, statistics)
     return y, statistics
 
 
@@ -84,20 +85,22 @@ def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
         y: Buffer,
         statistics: Statistics,
     ) -> None:
+        """A group of threads reads one row of x, once. It writes that row's y and statistics."""
         row = find_row(layout, vec_size)
-        values = cuda.local.array(per_thread, real)
-        load_row(values, x, row, tile=0, padding=real(0))
-
+        centered = cuda.local.array(per_thread, real)
+        load_row(centered, x, row, tile=0, padding=0)
         cols = real(row.n)
-        mean, residue, sum_squares = _center(values, cols, row, tile=0)
+        mean, residue, sum_squares = center(centered, cols, row, tile=0)
+
         scale = safe_scale(sum_squares / cols + eps)
-        if any_row_in_warp(scale != real(1), row):
-            scaled = group_sum(thread_sum_squares(values, scale), row)
+        if any_row_in_warp(scale != real(1), row):  # The squares overflowed or underflowed.
+            scaled = group_sum(thread_sum_squares(centered, scale), row)
             sum_squares = sum_squares if scale == real(1) else scaled
         rstd = reciprocal_root(nan_if_infinite(sum_squares / cols), scale, eps, root_eps)
+
         # Writing the statistics first frees their registers for the last step.
         _write_statistics(statistics, row, mean, residue, rstd)
-        _scale_and_store(y, values, rstd, weight, bias, affine, row, tile=0)
+        _store_y(y, centered, rstd, weight, bias, affine, row, tile=0)
 
     return layer_norm_forward_kernel
 
@@ -116,6 +119,7 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         y: Buffer,
         statistics: Statistics,
     ) -> None:
+        """A block reads one long row of x twice, a tile at a time. It writes y and statistics."""
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
         tile_cols = per_thread << row.group_bits
@@ -125,10 +129,10 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         # and all later updates go into the residue.
         mean, residue, sum_squares = real(0), real(0), real(0)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, padding=real(0))
+            load_row(values, x, row, tile, padding=0)
             count = real(tile * tile_cols)
             tile_count = real(min(tile_cols, row.n - tile * tile_cols))
-            tile_mean, tile_residue, tile_sum_squares = _center(values, tile_count, row, tile)
+            tile_mean, tile_residue, tile_sum_squares = center(values, tile_count, row, tile)
             if tile == 0:
                 mean = tile_mean
             delta = (tile_mean - mean) + (tile_residue - residue)
@@ -140,47 +144,21 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         if scale != real(1):  # A streamed row has the block to itself, so all threads agree.
             my_scaled = real(0)
             for tile in range(row.tiles):
-                _load_centered(values, x, mean, residue, row, tile)
+                load_centered(values, x, mean, residue, row, tile)
                 my_scaled += thread_sum_squares(values, scale)
             sum_squares = group_sum(my_scaled, row)
         rstd = reciprocal_root(nan_if_infinite(sum_squares / real(row.n)), scale, eps, root_eps)
 
         for tile in range(row.tiles):
-            _load_centered(values, x, mean, residue, row, tile)
-            _scale_and_store(y, values, rstd, weight, bias, affine, row, tile)
+            load_centered(values, x, mean, residue, row, tile)
+            _store_y(y, values, rstd, weight, bias, affine, row, tile)
         _write_statistics(statistics, row, mean, residue, rstd)
 
     return layer_norm_forward_streamed_kernel
 
 
 @device_function
-def _center(values: Registers, cols: Real, row: Row, tile: int) -> tuple[Real, Real, Real]:
-    """Centre a tile in place, and return its mean, residue and sum of squares."""
-    zero = type(cols)(0)
-    mean = row_mean(values, cols, row)
-    for k in range(len(values)):  # The padding must stay 0.
-        values[k] -= mean if in_bounds(values, row, tile, k) else zero
-    residue = row_mean(values, cols, row)
-    my_sum_squares = zero
-    for k in range(len(values)):
-        values[k] -= residue if in_bounds(values, row, tile, k) else zero
-        my_sum_squares += values[k] * values[k]
-    return mean, residue, group_sum(my_sum_squares, row)
-
-
-@device_function
-def _load_centered(
-    values: Registers, x: Buffer, mean: Real, residue: Real, row: Row, tile: int
-) -> None:
-    """Load a tile and subtract the whole row's mean from it, with 0 for padding."""
-    load_row(values, x, row, tile, padding=type(mean)(0))
-    for k in range(len(values)):
-        if in_bounds(values, row, tile, k):
-            values[k] = (values[k] - mean) - residue
-
-
-@device_function
-def _scale_and_store(
+def _store_y(
     y: Buffer,
     centered: Registers,
     rstd: Real,
@@ -190,7 +168,10 @@ def _scale_and_store(
     row: Row,
     tile: int,
 ) -> None:
-    # The row fills most of the registers, so the weight and bias are loaded in small parts.
+    """Write one tile of y = centered * rstd * weight + bias.
+
+    The row fills most of the registers, so the weight and bias are loaded in small parts.
+    """
     my_y = cuda.local.array(MIN_PER_THREAD, type(rstd))
     my_weight = cuda.local.array(MIN_PER_THREAD, type(rstd))
     my_bias = cuda.local.array(MIN_PER_THREAD, type(rstd))
@@ -208,9 +189,10 @@ def _scale_and_store(
 
 @device_function
 def _write_statistics(out: Statistics, row: Row, mean: Real, residue: Real, rstd: Real) -> None:
-    write_scalar(out[0], row, mean)
-    write_scalar(out[1], row, residue)
-    write_scalar(out[2], row, rstd)
+    all_mean, all_residue, all_rstd = out
+    write_scalar(all_mean, row, mean)
+    write_scalar(all_residue, row, residue)
+    write_scalar(all_rstd, row, rstd)
 
 
 def layer_norm_backward(
@@ -226,21 +208,18 @@ def layer_norm_backward(
     rows, cols = x.shape
     dx = empty_like(x)
     affine = weight is not None
-    inputs = (dy, x, weight if affine else x, affine, statistics)
+    inputs = (dy, x, weight if affine else empty((0,), x.dtype), affine, statistics)
 
     # A row that does not fit in the registers needs a pass of its own for the two means.
     plan = plan_backward(rows, x)
-    means = partials = statistics[:2]  # These are placeholders unless they are replaced below.
+    means = tuple(empty((rows if plan.streamed else 0, 1), plan.real) for _ in range(2))
     if plan.streamed:
-        means = (empty((rows, 1), plan.real), empty((rows, 1), plan.real))
         plan.launch(_backward_means, *inputs, means)
 
-    # dweight and dbias are sums over all rows, taken in two stages. Each thread group sums a chunk
-    # of rows while it computes their dx, and `sum_rows` then adds those partial sums.
+    # Each group of threads takes a chunk of rows, and sums its part of dweight and dbias.
     chunk_size = rows_per_chunk(plan) if affine else 1
     chunks = ceil_div(rows, chunk_size)
-    if affine:
-        partials = (empty((1, chunks, cols), plan.real), empty((1, chunks, cols), plan.real))
+    partials = tuple(empty((1, chunks if affine else 0, cols), plan.real) for _ in range(2))
     args = (*inputs, means, rows, chunk_size, dx, partials)
     plan_backward(chunks, x).launch(_backward, *args, splits=plan.layout.tiles)
     if not affine:
@@ -248,15 +227,6 @@ def layer_norm_backward(
 
     dweight, dbias = (sum_rows(partial, x.dtype) for partial in partials)
     return dx, dweight.reshape(cols), dbias.reshape(cols)
-
-
-def plan_backward(rows: int, x: DeviceArray) -> RowPlan:
-    return plan_rows((rows, x.shape[1]), x.dtype, registers=16, max_threads=BACKWARD_THREADS)
-
-
-def rows_per_chunk(plan: RowPlan) -> int:
-    """Longer chunks mean fewer partial sums, so they grow once there is work for the whole GPU."""
-    return max(MIN_CHUNK_SIZE, plan.threads * plan.layout.tiles // BUSY_THREADS)
 
 
 @cache
@@ -269,44 +239,51 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         weight: Buffer,
         affine: bool,
         statistics: Statistics,
-        means: tuple[Buffer, Buffer],
+        means: Means,
         rows: int,
         chunk_size: int,
         dx: Buffer,
-        partials: tuple[Buffer, Buffer],
+        partials: Partials,
     ) -> None:
+        """A group of threads reads one tile of dy and x in each row of its chunk.
+
+        It writes those tiles of dx, and that tile of the chunk's partial sums. It reads `means`
+        only if a row has several tiles.
+        """
+        (all_via_mean, all_via_variance), (partial_dweight, partial_dbias) = means, partials
         chunk, tile = find_row(layout, vec_size), cuda.blockIdx.y
+        my_dy = cuda.local.array(per_thread, real)
         x_hat = cuda.local.array(per_thread, real)
         dx_hat = cuda.local.array(per_thread, real)
         my_weight = cuda.local.array(per_thread, real)
+        my_dx = cuda.local.array(per_thread, real)
         my_dweight = cuda.local.array(per_thread, real)
         my_dbias = cuda.local.array(per_thread, real)
         load_weights(my_weight, weight, affine, chunk, tile)
-        for k in range(per_thread):
-            my_dweight[k], my_dbias[k] = real(0), real(0)
+        fill(my_dweight, 0)
+        fill(my_dbias, 0)
 
         for step in range(chunk_size):
             row = other_row(chunk, chunk.number * chunk_size + step, rows)
-            load_row(dx_hat, dy, row, tile, padding=real(0))
+            load_row(my_dy, dy, row, tile, padding=0)
             rstd = _load_x_hat(x_hat, x, statistics, row, tile)
-            for k in range(per_thread):
-                my_dweight[k] += dx_hat[k] * x_hat[k]
-                my_dbias[k] += dx_hat[k]
-                dx_hat[k] *= my_weight[k]
+            add_product(my_dweight, my_dy, x_hat)
+            add_to(my_dbias, my_dy)
+            multiply(dx_hat, my_dy, my_weight)
 
             if row.tiles == 1:
                 via_mean = row_sum(dx_hat, row) / real(row.n)
                 via_variance = group_sum(thread_dot(dx_hat, x_hat), row) / real(row.n)
             else:
-                via_mean = read_scalar(means[0], row, zero=real(0))
-                via_variance = read_scalar(means[1], row, zero=real(0))
+                via_mean = read_scalar(all_via_mean, row, zero=real(0))
+                via_variance = read_scalar(all_via_variance, row, zero=real(0))
             for k in range(per_thread):
-                dx_hat[k] = rstd * (dx_hat[k] - via_mean - x_hat[k] * via_variance)
-            store_row(dx, dx_hat, row, tile)
+                my_dx[k] = rstd * (dx_hat[k] - via_mean - x_hat[k] * via_variance)
+            store_row(dx, my_dx, row, tile)
 
         if affine:
-            store_row(partials[0], my_dweight, chunk, tile)
-            store_row(partials[1], my_dbias, chunk, tile)
+            store_row(partial_dweight, my_dweight, chunk, tile)
+            store_row(partial_dbias, my_dbias, chunk, tile)
 
     return layer_norm_backward_kernel
 
@@ -321,24 +298,26 @@ def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
         weight: Buffer,
         affine: bool,
         statistics: Statistics,
-        means: tuple[Buffer, Buffer],
+        means: Means,
     ) -> None:
+        """A block reads one long row of dy and of x, and writes that row's two means."""
+        all_via_mean, all_via_variance = means
         row = find_row(layout, vec_size)
+        my_dy = cuda.local.array(per_thread, real)
         x_hat = cuda.local.array(per_thread, real)
         dx_hat = cuda.local.array(per_thread, real)
         my_weight = cuda.local.array(per_thread, real)
 
         my_sum, my_dot = real(0), real(0)
         for tile in range(row.tiles):
-            load_row(dx_hat, dy, row, tile, padding=real(0))
+            load_row(my_dy, dy, row, tile, padding=0)
             load_weights(my_weight, weight, affine, row, tile)
             _load_x_hat(x_hat, x, statistics, row, tile)
-            for k in range(per_thread):
-                dx_hat[k] *= my_weight[k]
+            multiply(dx_hat, my_dy, my_weight)
             my_sum += thread_sum(dx_hat)
             my_dot += thread_dot(dx_hat, x_hat)
-        write_scalar(means[0], row, group_sum(my_sum, row) / real(row.n))
-        write_scalar(means[1], row, group_sum(my_dot, row) / real(row.n))
+        write_scalar(all_via_mean, row, group_sum(my_sum, row) / real(row.n))
+        write_scalar(all_via_variance, row, group_sum(my_dot, row) / real(row.n))
 
     return layer_norm_backward_means_kernel
 
@@ -346,11 +325,12 @@ def _backward_means(real: Real, per_thread: int, vec_size: int) -> Kernel:
 @device_function
 def _load_x_hat(x_hat: Registers, x: Buffer, statistics: Statistics, row: Row, tile: int) -> Real:
     """Recompute a tile of x_hat, with 0 for padding, and return the row's rstd."""
+    all_mean, all_residue, all_rstd = statistics
     zero = x_hat.dtype.type(0)
-    load_row(x_hat, x, row, tile, padding=zero)
-    mean = read_scalar(statistics[0], row, zero)
-    residue = read_scalar(statistics[1], row, zero)
-    rstd = read_scalar(statistics[2], row, zero)
+    load_row(x_hat, x, row, tile, padding=0)
+    mean = read_scalar(all_mean, row, zero)
+    residue = read_scalar(all_residue, row, zero)
+    rstd = read_scalar(all_rstd, row, zero)
     for k in range(len(x_hat)):
         if in_bounds(x_hat, row, tile, k):
             x_hat[k] = ((x_hat[k] - mean) - residue) * rstd

@@ -36,14 +36,14 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         running = start_running_sum(values)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, padding=real(-math.inf))
+            load_row(values, x, row, tile, padding=-math.inf)
             running = update_running_sum(running, values)
         x_max = group_max(running.x_max, row)
         lse = log_sum_exp(running, x_max, row)
 
         for tile in range(row.tiles):
             if row.tiles > 1:  # Otherwise the row is still in the registers.
-                load_row(values, x, row, tile, padding=real(0))
+                load_row(values, x, row, tile, padding=0)
             for k in range(per_thread):
                 values[k] = (values[k] - x_max) - lse
             store_row(y, values, row, tile)
@@ -121,14 +121,14 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         my_sum_dy = real(0)
         for tile in range(row.tiles):
-            load_row(my_dy, dy, row, tile, padding=real(0))
+            load_row(my_dy, dy, row, tile, padding=0)
             my_sum_dy += thread_sum(my_dy)
         sum_dy = group_sum(my_sum_dy, row)
 
         for tile in range(row.tiles):
             if row.tiles > 1:  # Otherwise the row is still in the registers.
-                load_row(my_dy, dy, row, tile, padding=real(0))
-            load_row(my_y, y, row, tile, padding=real(0))
+                load_row(my_dy, dy, row, tile, padding=0)
+            load_row(my_y, y, row, tile, padding=0)
             for k in range(per_thread):
                 my_y[k] = my_dy[k] - math.exp(my_y[k]) * sum_dy
             store_row(dx, my_y, row, tile)

@@ -79,8 +79,9 @@ def _is_extreme(x: Real, extreme: Real) -> Real:
     return type(x)(x == extreme)
 
 
-# For each op: its term, how terms combine, the identity, and a padding that changes nothing.
-# "ties" is the backward pass's row_count(x == extreme), and its padding, NaN, equals no extreme.
+# For each op: the term that an element adds, how terms combine, the identity, and a padding that
+# leaves the result unchanged. The backward pass uses "ties" to count the elements that equal a
+# row's extreme. Its padding is NaN, which equals nothing.
 _OPS = {
     "sum": (_unchanged, add, 0.0, 0.0),
     "asum": (_abs, add, 0.0, 0.0),
@@ -192,7 +193,7 @@ def _backward(real: Real, per_thread: int, vec_size: int, derivative: DeviceFunc
 
         for tile in range(cuda.blockIdx.y, row.tiles, cuda.gridDim.y):
             # The derivative of a sum or a mean ignores x, so the compiler then drops this load.
-            load_row(values, x, row, tile, padding=real(0))
+            load_row(values, x, row, tile, padding=0)
             for k in range(per_thread):
                 values[k] = scale * derivative(values[k], extreme)
             store_row(dx, values, row, tile)

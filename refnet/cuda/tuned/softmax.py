@@ -42,7 +42,7 @@ def _forward_in_registers(real: Real, per_thread: int, vec_size: int) -> Kernel:
         row = find_row(layout, vec_size)
         values = cuda.local.array(per_thread, real)
         # Padding of -inf is never the maximum, and adds exp(-inf) = 0 to the sum.
-        load_row(values, x, row, tile=0, padding=real(-math.inf))
+        load_row(values, x, row, tile=0, padding=-math.inf)
 
         x_max = row_max(values, row)
         for k in range(per_thread):
@@ -70,7 +70,7 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         # Whenever a tile raises the running maximum, the running sum is rescaled to match.
         my_max, my_sum_exp = lowest, real(0)
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, padding=real(-math.inf))
+            load_row(values, x, row, tile, padding=-math.inf)
             new_max = max(my_max, thread_max(values))
             for k in range(per_thread):
                 values[k] = math.exp(values[k] - new_max)
@@ -81,7 +81,7 @@ def _forward_streamed(real: Real, per_thread: int, vec_size: int) -> Kernel:
         scale = real(1) / sum_exp
 
         for tile in range(row.tiles):
-            load_row(values, x, row, tile, padding=real(0))
+            load_row(values, x, row, tile, padding=0)
             for k in range(per_thread):
                 values[k] = math.exp(values[k] - x_max) * scale
             store_row(y, values, row, tile)
@@ -109,16 +109,16 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         my_dot = real(0)
         for tile in range(row.tiles):
-            load_row(my_dy, dy, row, tile, padding=real(0))
-            load_row(my_y, y, row, tile, padding=real(0))
+            load_row(my_dy, dy, row, tile, padding=0)
+            load_row(my_y, y, row, tile, padding=0)
             for k in range(per_thread):
                 my_dot += my_dy[k] * my_y[k]
         dot = group_sum(my_dot, row)
 
         for tile in range(row.tiles):
             if row.tiles > 1:  # Otherwise the row is still in the registers.
-                load_row(my_dy, dy, row, tile, padding=real(0))
-                load_row(my_y, y, row, tile, padding=real(0))
+                load_row(my_dy, dy, row, tile, padding=0)
+                load_row(my_y, y, row, tile, padding=0)
             for k in range(per_thread):
                 my_dy[k] = my_y[k] * (my_dy[k] - dot)
             store_row(dx, my_dy, row, tile)

@@ -30,14 +30,15 @@ from refnet.cuda.language import Registers, cuda, device_function, unrolled
 from refnet.cuda.runtime.arrays import DeviceArray, empty
 from refnet.cuda.runtime.executor import Buffer, Kernel
 from refnet.cuda.runtime.launch import CACHED_PLANS, ceil_div, launch
+from refnet.cuda.tuned.device.accumulators import fill
 from refnet.cuda.tuned.device.instructions import commit_copies, wait_for_copies
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.tensor_cores import (
-    clear,
     column_of,
     fragment_shape,
     load_fragment,
-    multiply,
+    mma_AB,
+    mma_ABt,
     store_fragment,
 )
 from refnet.cuda.tuned.device.tiles import Matrix, Tile, copy_tile
@@ -114,6 +115,7 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
     # A tile lies in shared memory as it does in global memory, and ldmatrix does any transposing.
     a_stages = (STAGES, block_k, block_tile) if transpose_a else (STAGES, block_tile, block_k)
     b_stages = (STAGES, block_tile, block_k) if transpose_b else (STAGES, block_k, block_tile)
+    mma = mma_ABt if transpose_b else mma_AB
     warp_tile = block_tile // 2
     a_shape, acc_shape = fragment_shape(warp_tile, block_k), fragment_shape(warp_tile, warp_tile)
 
@@ -122,6 +124,7 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
     def tensor_core_matmul_kernel(
         a: Buffer, b: Buffer, bias: Buffer, has_bias: bool, sizes: Sizes, c: Buffer
     ) -> None:
+        """A block reads a strip of a and one of b, and writes one block tile of c."""
         batch, m, n, k, k_per_split = sizes
         product, top, left = _find_block_tile(m, n, block_tile)
         warp, split = cuda.threadIdx.x // WARP, cuda.blockIdx.y
@@ -134,7 +137,7 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
         a_shared = cuda.shared.array(a_stages, a.dtype, alignment=128)
         b_shared = cuda.shared.array(b_stages, b.dtype, alignment=128)
         my_a, acc = cuda.local.array(a_shape, a.dtype), cuda.local.array(acc_shape, float32)
-        clear(acc)
+        fill(acc, 0)
 
         def prefetch(stage: int | uint32, k_first: int) -> None:
             if k_first < k_stop:
@@ -152,14 +155,14 @@ def _kernel(block_tile: int, block_k: int, transpose_a: bool, transpose_b: bool)
             # one before, whose stage can therefore be filled again.
             cuda.syncthreads()
             prefetch(free, k_first + (STAGES - 1) * block_k)
-            load_fragment(my_a, a_shared[ready], top=warp_top, left=0, transposed=transpose_a)
-            multiply(acc, my_a, b_shared[ready], top=0, left=warp_left, transposed=transpose_b)
+            load_fragment(my_a, a_shared[ready], top=warp_top, transposed=transpose_a)
+            mma(acc, my_a, b_shared[ready], left=warp_left)
             ready, free = uint32(0 if ready == STAGES - 1 else ready + 1), ready
 
         if has_bias:
             _add_bias(acc, bias, left + warp_left, n)
         c_matrix = Matrix(c, (split * batch + product) * m * n, m, n)
-        store_fragment(acc, c_matrix, top + warp_top, left + warp_left)
+        store_fragment(acc, c_matrix, top=top + warp_top, left=left + warp_left)
 
     return tensor_core_matmul_kernel
 

@@ -5,6 +5,7 @@ from functools import cache
 from refnet.cuda.language import Real, cuda
 from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.runtime.executor import Buffer, Kernel
+from refnet.cuda.tuned.device.fragments import fill
 from refnet.cuda.tuned.device.layout import STREAMING_THREADS, Layout, plan_streaming
 from refnet.cuda.tuned.device.reduce import group_sum, thread_dot
 from refnet.cuda.tuned.device.rows import (
@@ -40,12 +41,11 @@ def _forward(real: Real, per_thread: int, vec_size: int) -> Kernel:
         my_x = cuda.local.array(per_thread, real)
         my_y = cuda.local.array(per_thread, real)
         for tile in range(row.tiles):
-            for k in range(per_thread):
-                my_y[k] = real(0)
+            fill(my_y, 0)
             for term in range(n):
                 vector = row_at(row, row.number * n + term)
                 weight = read_scalar(weights, vector, zero=real(0))
-                load_row(my_x, x, vector, tile, padding=real(0))
+                load_row(my_x, x, vector, tile, padding=0)
                 for k in range(per_thread):
                     my_y[k] += weight * my_x[k]
             store_row(y, my_y, row, tile)
@@ -80,8 +80,8 @@ def _backward(real: Real, per_thread: int, vec_size: int) -> Kernel:
 
         my_dot = real(0)
         for tile in range(vector.tiles):
-            load_row(my_dy, dy, row, tile, padding=real(0))
-            load_row(my_x, x, vector, tile, padding=real(0))
+            load_row(my_dy, dy, row, tile, padding=0)
+            load_row(my_x, x, vector, tile, padding=0)
             my_dot += thread_dot(my_dy, my_x)
             for k in range(per_thread):
                 my_dy[k] *= weight

@@ -8,9 +8,10 @@ import numpy as np
 from numpy import int32
 
 from refnet.cuda.language import Real, Registers, device_function, math
+from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.reduce import group_sum, maximum, row_sum, warp_reduce
-from refnet.cuda.tuned.device.rows import Row
+from refnet.cuda.tuned.device.rows import Row, in_bounds, load_row
 
 
 @device_function
@@ -40,6 +41,32 @@ def row_mean(values: Registers, n: Real, row: Row) -> Real:
         divided_first = group_sum(my_mean, row)
         mean = mean if is_finite(mean) else divided_first
     return mean
+
+
+@device_function
+def center(values: Registers, n: Real, row: Row, tile: int) -> tuple[Real, Real, Real]:
+    """Centre a tile of n elements in place, and return its mean, residue and sum of squares."""
+    zero = type(n)(0)
+    mean = row_mean(values, n, row)
+    for k in range(len(values)):  # The padding must stay 0.
+        values[k] -= mean if in_bounds(values, row, tile, k) else zero
+    residue = row_mean(values, n, row)
+    my_sum_squares = zero
+    for k in range(len(values)):
+        values[k] -= residue if in_bounds(values, row, tile, k) else zero
+        my_sum_squares += values[k] * values[k]
+    return mean, residue, group_sum(my_sum_squares, row)
+
+
+@device_function
+def load_centered(
+    values: Registers, x: Buffer, mean: Real, residue: Real, row: Row, tile: int
+) -> None:
+    """values = (x - mean) - residue for one tile, with 0 for padding."""
+    load_row(values, x, row, tile, padding=0)
+    for k in range(len(values)):
+        if in_bounds(values, row, tile, k):
+            values[k] = (values[k] - mean) - residue
 
 
 @device_function

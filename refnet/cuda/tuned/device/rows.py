@@ -123,6 +123,7 @@ def load_row(values: Registers, x: Buffer, row: Row, tile: int, padding: Real) -
 
 @device_function
 def store_row(y: Buffer, values: Registers, row: Row, tile: int) -> None:
+    """Store this thread's fragment of a tile, without its padding."""
     for k in range(0, len(values), vec_size_of(y) if row.vec_size > 1 else 1):
         if in_bounds(values, row, tile, k):
             offset = row.start + column_of(values, row, tile, k) * row.stride

@@ -1,6 +1,9 @@
-"""What the kernels of flash attention share: finding a block's tile, and working on its scores."""
+"""What the kernels of flash attention share: tiles, masks and the queries' statistics.
 
-from typing import Any, NamedTuple
+The products are in `tensor_cores.py`, and the algebra on their results is in `accumulators.py`.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, int32, uint64
@@ -17,8 +20,8 @@ from refnet.cuda.language import (
 from refnet.cuda.runtime.arrays import DeviceArray
 from refnet.cuda.runtime.executor import Buffer
 from refnet.cuda.runtime.launch import KernelFactory, ceil_div, launch
-from refnet.cuda.tuned.device.instructions import commit_copies, ex2, mul_rn, wait_for_copies
-from refnet.cuda.tuned.device.layout import ALL_LANES, WARP
+from refnet.cuda.tuned.device.instructions import commit_copies, mul_rn, wait_for_copies
+from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.masks import (
     Band,
     Mask,
@@ -28,28 +31,17 @@ from refnet.cuda.tuned.device.masks import (
     mask_reader,
     visible_keys,
 )
-from refnet.cuda.tuned.device.tensor_cores import (
-    clear,
-    column_of,
-    has_tensor_cores,
-    load_fragment,
-    multiply,
-    row_of,
-)
+from refnet.cuda.tuned.device.tensor_cores import column_of, has_tensor_cores, row_of
 from refnet.cuda.tuned.device.tiles import Matrix, Tile, copy_tile
 
 TILE = 64  # the rows that a block takes
-WARP_ROWS = 16  # and those that a warp takes, which is the height of one mma
+WARP_ROWS = 16  # the rows that a warp takes, which is the height of one mma
 THREADS = TILE // WARP_ROWS * WARP
 WIDTHS = (64, 128)  # a head is padded to the first of these that holds it
-# The rows that the backward kernels take at a time, for each width. More would not fit in the
-# registers, or in 48 KB of shared memory.
-BACKWARD_STEPS = {64: 32, 128: 16}
 NONE_PENDING = 0  # `wait_for_copies` leaves this many groups of copies unfinished.
 
 # A running maximum starts finite, because a fully masked tile would give -inf - -inf = NaN.
 LOWEST = np.finfo(float32).min
-LOG2_E = float32(np.log2(np.e))
 
 
 class Problem(NamedTuple):
@@ -85,9 +77,12 @@ def launch_tiles(
     problem: Problem,
     mask: DeviceArray | None,
     which_mask: DeviceArray | None,
-    *arrays: Any,
+    arrays: tuple[DeviceArray, ...],
 ) -> None:
-    """Run `factory(width, read_mask)`, with a block for each tile of each head of `tiled`."""
+    """Run `factory(width, read_mask)` on `(problem, mask, *arrays)`.
+
+    There is a block for each tile of rows in each head of `tiled`.
+    """
     width = next(w for w in WIDTHS if w >= max(problem.features, problem.values))
     if mask is None:
         kernel, argument = factory(width, _no_mask), ()
@@ -118,31 +113,22 @@ def find_tile(rows: int, last_first: bool) -> tuple[int, int, int]:
 
 @device_function
 def matrix_of(x: Buffer, head: int, rows: int, cols: int) -> Matrix:
+    """x[head], for an x of shape (heads, rows, cols)."""
     return Matrix(x, head * rows * cols, rows, cols)
 
 
 @device_function
 def copy_rows(tile: Tile, matrix: Matrix, top: int) -> None:
     """Start to fill a tile with whole rows of a matrix, from row `top` on."""
-    copy_tile(tile, matrix, top, left=0, threads=THREADS)
+    copy_tile(tile, matrix, top=top, left=0, threads=THREADS)
 
 
 @device_function
 def finish_copies() -> None:
-    """After this every tile has arrived, and no warp is still reading what it read before."""
+    """Wait until every tile has arrived, and until every warp has finished its earlier reads."""
     commit_copies()
     wait_for_copies(NONE_PENDING)
     cuda.syncthreads()
-
-
-@device_function
-def times_transposed(acc: Registers, a_tile: Tile, top: int, b_tile: Tile) -> None:
-    """acc = a_tile[top : top + 16] @ b_tile.T"""
-    a = cuda.local.array((2, 4), a_tile.dtype)  # 16 × 16 at a time, to spare the registers
-    clear(acc)
-    for k in unrolled(a_tile.shape[1] // 16):
-        load_fragment(a, a_tile, top=top, left=16 * k, transposed=False)
-        multiply(acc, a, b_tile, top=16 * k, left=0, transposed=True)
 
 
 @device_function
@@ -154,7 +140,7 @@ def scale_and_mask(
     head: int,
     top: int,
     left: int,
-    transposed: bool,
+    transposed: bool = False,
 ) -> None:
     """scores = factor * scores + mask, and -inf for hidden keys and past the matrix's edges.
 
@@ -184,6 +170,7 @@ def scale_and_mask(
 
 @device_function
 def _visible_columns(problem: Problem, row: int, transposed: bool) -> tuple[int, int]:
+    """The band covers the columns in range(start, stop) of this row of the scores."""
     if row >= (problem.keys if transposed else problem.queries):
         return 0, 0
     if transposed:
@@ -204,48 +191,6 @@ def sees_a_key(
 
 
 @device_function
-def exp(x: Real) -> Real:
-    """e to the power x in two instructions. math.exp takes several more, for needless digits."""
-    return ex2(x * LOG2_E)
-
-
-@device_function
-def scale_row(fragment: Registers, r: int, factor: Real) -> None:
-    for c in unrolled(fragment.shape[1]):
-        fragment[r, c] *= factor
-
-
-@device_function
-def add_rows(my_sums: Registers, fragment: Registers) -> None:
-    for r in unrolled(2):
-        for c in unrolled(fragment.shape[1]):
-            my_sums[r] += float32(fragment[r, c])
-
-
-@device_function
-def max_across_lanes(fragment: Registers, r: int) -> Real:
-    """The maximum of a whole row. It lies in four neighbouring lanes, which all get the result.
-
-    lane                0    1    2    3
-    first exchange      └────┘    └────┘
-    second exchange     └────│────┘    │
-                             └─────────┘
-    """
-    largest = fragment[r, 0]
-    for c in unrolled(fragment.shape[1]):
-        largest = max(largest, fragment[r, c])
-    largest = max(largest, cuda.shfl_xor_sync(ALL_LANES, largest, 1))
-    return max(largest, cuda.shfl_xor_sync(ALL_LANES, largest, 2))
-
-
-@device_function
-def sum_across_lanes(my_sum: Real) -> Real:
-    """The sum over the four lanes that share a row, by the same two exchanges."""
-    my_sum += cuda.shfl_xor_sync(ALL_LANES, my_sum, 1)
-    return my_sum + cuda.shfl_xor_sync(ALL_LANES, my_sum, 2)
-
-
-@device_function
 def write_statistics(
     lse: Buffer, residue: Buffer, queries: int, head: int, query: int, row_max: Real, sum_exp: Real
 ) -> None:
@@ -257,9 +202,23 @@ def write_statistics(
 
 
 @device_function
-def read_statistics(
-    lse: Buffer, residue: Buffer, dot: Buffer, queries: int, head: int, query: int
-) -> tuple[Real, Real, Real]:
-    """The lse that this gives is never -inf, so that a hidden score has a weight of 0."""
-    at = uint64(head * queries + min(query, queries - 1))
-    return LOWEST if lse[at] == float32(-math.inf) else lse[at], float32(residue[at]), dot[at]
+def load_statistics(
+    my_statistics: tuple[Registers, Registers, Registers],
+    statistics: tuple[Buffer, Buffer, Buffer],
+    queries: int,
+    head: int,
+    first: int,
+    transposed: bool = False,
+) -> None:
+    """Load the lse, residue and dot of this lane's queries. The warp's queries start at `first`.
+
+    Each of the three has an entry for each row of the scores or, if `transposed`, for each column.
+    An lse of -inf becomes finite, so that a hidden score has a weight of 0 and not NaN.
+    """
+    (my_lse, my_residue, my_dot), (lse, residue, dot) = my_statistics, statistics
+    for r in unrolled(my_lse.shape[0]):
+        for c in unrolled(my_lse.shape[1]):
+            query = first + (column_of(c) if transposed else row_of(r))
+            at = uint64(head * queries + min(query, queries - 1))
+            my_lse[r, c] = LOWEST if lse[at] == float32(-math.inf) else lse[at]
+            my_residue[r, c], my_dot[r, c] = float32(residue[at]), dot[at]

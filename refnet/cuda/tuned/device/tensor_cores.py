@@ -14,13 +14,17 @@ in its registers. The matrix is cut into squares of 8 × 8, and a lane has two e
 A fragment is a 2-D local array of the lane's elements, in the order in which they stand in the
 matrix. Every side of a matrix is a multiple of 16, and all 32 lanes must make each call together.
 The layouts are those of "Matrix Fragments for mma.m16n8k16" in NVIDIA's "PTX ISA".
+
+A product's name says its layout, as in ThunderKittens: `AB` is a @ b, and `ABt` is a @ b.T. `mma`
+multiplies and accumulates, and `mm` overwrites.
 """
 
 import numpy as np
-from numpy import float32, uint64
+from numpy import uint64
 
 from refnet.cuda.language import Registers, cuda, device_function, store_vector, unrolled
 from refnet.cuda.runtime.choice import current_executor
+from refnet.cuda.tuned.device.accumulators import fill
 from refnet.cuda.tuned.device.instructions import cvt_pair, ldmatrix, ldmatrix_trans, mma
 from refnet.cuda.tuned.device.layout import WARP
 from refnet.cuda.tuned.device.tiles import Matrix, Tile, swizzled
@@ -62,14 +66,9 @@ def column_of(c: int) -> int:
 
 
 @device_function
-def clear(acc: Registers) -> None:
-    for r in unrolled(acc.shape[0]):
-        for c in unrolled(acc.shape[1]):
-            acc[r, c] = float32(0)
-
-
-@device_function
-def load_fragment(a: Registers, tile: Tile, top: int, left: int, transposed: bool) -> None:
+def load_fragment(
+    a: Registers, tile: Tile, top: int = 0, left: int = 0, transposed: bool = False
+) -> None:
     """a = tile[top:, left:], or tile.T[top:, left:]: as many rows and columns as `a` holds."""
     for i in unrolled(a.shape[0] // 2):
         for j in unrolled(a.shape[1] // 4):
@@ -81,9 +80,29 @@ def load_fragment(a: Registers, tile: Tile, top: int, left: int, transposed: boo
 
 
 @device_function
-def multiply(
-    acc: Registers, a: Registers, tile: Tile, top: int, left: int, transposed: bool
-) -> None:
+def mma_AB(acc: Registers, a: Registers, b_tile: Tile, top: int = 0, left: int = 0) -> None:
+    """acc += a @ b_tile[top:, left:], with as many rows and columns as `a` and `acc` call for."""
+    _mma(acc, a, b_tile, top, left, transposed=False)
+
+
+@device_function
+def mma_ABt(acc: Registers, a: Registers, b_tile: Tile, top: int = 0, left: int = 0) -> None:
+    """acc += a @ b_tile.T[top:, left:]"""
+    _mma(acc, a, b_tile, top, left, transposed=True)
+
+
+@device_function
+def mm_ABt(acc: Registers, a_tile: Tile, b_tile: Tile, first_row: int) -> None:
+    """acc = a_tile[first_row : first_row + 16] @ b_tile.T, with both operands in shared memory."""
+    a = cuda.local.array((2, 4), a_tile.dtype)  # 16 × 16 at a time, to spare the registers
+    fill(acc, 0)
+    for k in unrolled(a_tile.shape[1] // 16):
+        load_fragment(a, a_tile, top=first_row, left=16 * k)
+        mma_ABt(acc, a, b_tile, top=16 * k)
+
+
+@device_function
+def _mma(acc: Registers, a: Registers, tile: Tile, top: int, left: int, transposed: bool) -> None:
     """acc += a @ b, where b is tile[top:, left:], or tile.T[top:, left:].
 
     b passes through the registers 16 × 16 at a time, and each piece meets every row of `a`. One
@@ -138,7 +157,7 @@ def round_fragment(a: Registers, acc: Registers) -> None:
 
 
 @device_function
-def store_fragment(acc: Registers, matrix: Matrix, top: int, left: int) -> None:
+def store_fragment(acc: Registers, matrix: Matrix, top: int = 0, left: int = 0) -> None:
     """matrix[top:, left:] = acc, in the matrix's type, leaving out what is past its edges.
 
     A lane stores its two neighbouring elements at once if the width is even, which aligns them:

@@ -99,8 +99,8 @@ def tensor_core_tiling() -> Tiling:
     def multiply(acc: Registers, a_shared: Tile, b_shared: Tile, buffer: int) -> None:
         warp_top, warp_left = warp_corner()
         my_a = cuda.local.array(a_shape, a_shared.dtype)
-        tensor_cores.load_fragment(my_a, a_shared[buffer], top=warp_top, left=0, transposed=False)
-        tensor_cores.multiply(acc, my_a, b_shared[buffer], top=0, left=warp_left, transposed=True)
+        tensor_cores.load_fragment(my_a, a_shared[buffer], top=warp_top)
+        tensor_cores.mma_ABt(acc, my_a, b_shared[buffer], left=warp_left)
 
     @device_function
     def row_of(i: int) -> int:

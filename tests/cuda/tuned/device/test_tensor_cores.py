@@ -10,13 +10,14 @@ from refnet.cuda import to_device
 from refnet.cuda.language import cuda, unrolled
 from refnet.cuda.runtime.arrays import empty
 from refnet.cuda.runtime.launch import launch
+from refnet.cuda.tuned.device.accumulators import fill
 from refnet.cuda.tuned.device.instructions import commit_copies, wait_for_copies
 from refnet.cuda.tuned.device.tensor_cores import (
-    clear,
     fragment_shape,
     has_tensor_cores,
     load_fragment,
-    multiply,
+    mma_AB,
+    mma_ABt,
     round_fragment,
     store_fragment,
 )
@@ -45,13 +46,13 @@ def chain_kernel(width):
 
         my_q, my_y = cuda.local.array(wide, q.dtype), cuda.local.array(wide, np.float32)
         scores, rounded = cuda.local.array(square, np.float32), cuda.local.array(square, q.dtype)
-        clear(scores)
-        clear(my_y)
-        load_fragment(my_q, tiles[0], top=0, left=0, transposed=False)
-        multiply(scores, my_q, tiles[1], top=0, left=0, transposed=True)
+        fill(scores, 0)
+        fill(my_y, 0)
+        load_fragment(my_q, tiles[0])
+        mma_ABt(scores, my_q, tiles[1])
         round_fragment(rounded, scores)
-        multiply(my_y, rounded, tiles[2], top=0, left=0, transposed=False)
-        store_fragment(my_y, Matrix(y, 0, rows, cols), top=0, left=0)
+        mma_AB(my_y, rounded, tiles[2])
+        store_fragment(my_y, Matrix(y, 0, rows, cols))
 
     return kernel
 
