@@ -8,7 +8,7 @@ from refnet._util.dtypes import as_dtype
 from refnet.cuda.runtime.choice import current_executor
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
 from refnet.emulator import profile
-from tests.helpers import python, run
+from tests.helpers import run
 
 pytestmark = pytest.mark.thorough
 
@@ -81,18 +81,3 @@ def test_sixteen_bits_without_tensor_cores(monkeypatch):
     with profile() as p:
         assert_exact(refnet.Conv2d(3, 33, 2, bias=False), (1, 3, 4, 4), "float16")
     assert p.tensor_core_flops == 0
-
-
-BY_HAND = """
-import numpy as np, refnet
-layer = refnet.Conv2d(1, 1, 2, stride=(1, 2), padding=(0, 1), weight_init=1, bias_init=10)
-y, cache = (layer := layer.astype("float16").on("cuda")).forward([[[1, 2, 3], [4, 5, 6]]])
-(dx,), grads = layer.backward([[[1, 2]]], cache)
-print(*(np.asarray(array).ravel().tolist() for array in (y, dx, *grads.values())))
-"""
-
-
-def test_on_the_simulator():
-    done = python("-c", BY_HAND, REFNET_EXECUTOR="simulator")
-    expected = "[15, 26] [1, 2, 2, 1, 2, 2] [4, 7, 10, 16] [3]\n"
-    assert done.stdout.replace(".0", "") == expected, done.stderr

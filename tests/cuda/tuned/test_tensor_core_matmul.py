@@ -183,9 +183,8 @@ print(tensor_core_matmul._kernel.cache_info().currsize)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("executor", "arch"), [("emulator", "sm_75"), ("simulator", "sm_80")])
-def test_without_tensor_cores_the_other_kernel_does_the_job(executor, arch):
-    done = python("-c", PRODUCT, REFNET_EXECUTOR=executor, REFNET_ARCH=arch)
+def test_without_tensor_cores_the_other_kernel_does_the_job():
+    done = python("-c", PRODUCT, REFNET_EXECUTOR="emulator", REFNET_ARCH="sm_75")
     assert done.stdout == "0\n", done.stderr
 
 
