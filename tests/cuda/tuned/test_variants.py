@@ -77,8 +77,8 @@ class Variant(NamedTuple):
         return any(getattr(type_, "dtype", type_) == element for type_ in self.signature)
 
     def ptx(self):
-        """With the sanitizer's checks, which is how the other tests compile it."""
-        return cached_ptx(self.kernel, self.signature, (8, 0), checked=True)
+        """The code that a GPU would get. Layers run this too, so other tests share its cache."""
+        return cached_ptx(self.kernel, self.signature, (8, 0))
 
     def __str__(self):
         numbers = {name: value for name, value in self.constants.items() if isinstance(value, int)}
