@@ -13,7 +13,7 @@ from rich.console import Console
 
 from refnet._util.dtypes import FLOAT_TYPES
 from refnet._util.tables import printable
-from refnet.cuda.runtime.choice import ExecutorError, current_executor
+from refnet.cuda.runtime.choice import ExecutorError, choose_kernels, current_executor
 from refnet.cuda.runtime.executor import Executor
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -35,6 +35,17 @@ class Backend(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
     both = "both"
+
+
+class Kernels(StrEnum):
+    plain = "plain"
+    tuned = "tuned"
+
+
+KernelsOption = Annotated[
+    Kernels | None,
+    typer.Option(help="By default the tuned ones, wherever they can be compiled."),
+]
 
 
 def choose_layers(asked: list[str] | None, available: Iterable[str]) -> list[str]:
@@ -97,5 +108,13 @@ def with_exit_status_2(command: Callable[..., None]) -> Callable[..., None]:
 def start_executor() -> Executor:
     try:
         return current_executor()
+    except ExecutorError as error:
+        fail(str(error))
+
+
+def usable_kernels(wanted: str | None) -> str:
+    """The kernels for --kernels, "plain" or "tuned". If they cannot run here, the command stops."""
+    try:
+        return choose_kernels(wanted and str(wanted))
     except ExecutorError as error:
         fail(str(error))
