@@ -53,8 +53,8 @@ def locate(target: str) -> tuple[object, str]:
     except (ModuleNotFoundError, AttributeError, KeyError) as error:
         raise RuntimeError(
             f"refnet has to replace {module}.{path}, which the installed version of that library "
-            "lacks. Install refnet again with its extra (cu13, cu12 or triton), which chooses a "
-            "version that has it"
+            "lacks. Install refnet again, with its extra (cu13, cu12 or triton) if you use one. "
+            "That chooses a version that has it"
         ) from error
     return owner, name
 

@@ -42,7 +42,7 @@ def _remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _remquo_quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The sign of the n in `_remainder`, and its lowest three bits."""
-    size = np.abs(y)
+    size = np.abs(y).astype("f8")
     rest = np.fmod(np.abs(x), 8 * size)
     return np.copysign(np.rint(rest / size - _remainder(rest, size) / size) % 8, x * y)
 
@@ -59,7 +59,7 @@ def _cospi(x: np.ndarray) -> np.ndarray:
 
 
 def _logb(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log(np.abs(x)))
+    return np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1.0, np.log(np.abs(x)))
 
 
 def _first_set_bit(x: np.ndarray) -> np.ndarray:
@@ -68,11 +68,12 @@ def _first_set_bit(x: np.ndarray) -> np.ndarray:
     return np.where(bits == 0, 0, np.bitwise_count(bits ^ (bits - 1)))
 
 
-_IN_FLOAT64: dict[str, Function] = {
+# On a GPU these are polynomials. They are computed here in float64.
+_APPROXIMATED: dict[str, Function] = {
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10")},
-    **{name: getattr(np, name) for name in ("log1p", "pow", "cbrt", "hypot", "atan2", "fmod")},
+    **{name: getattr(np, name) for name in ("log1p", "pow", "cbrt", "hypot", "atan2")},
     **{name: _scipy(name) for name in ("erfinv", "erfcinv", "erfcx", "j0", "j1", "y0", "y1", "yn")},
     # Python's are right to the last digits, where SciPy's erfc loses two of them in its tail.
     "erf": np.vectorize(math.erf, otypes="d"),
@@ -89,6 +90,10 @@ _IN_FLOAT64: dict[str, Function] = {
     "rcbrt": lambda x: 1 / np.cbrt(x),
     "sinpi": _sinpi,
     "cospi": _cospi,
+}
+
+_EXACT: dict[str, Function] = {
+    "fmod": np.fmod,
     "ldexp": np.ldexp,
     "scalbn": np.ldexp,
     "logb": _logb,
@@ -96,12 +101,8 @@ _IN_FLOAT64: dict[str, Function] = {
     "fdim": lambda x, y: np.where(x <= y, 0, x - y),
     "round": _round_half_away,
     "llround": _round_half_away,
-    "remainder": _remainder,
+    "remainder": lambda x, y: _remainder(x.astype("f8"), y.astype("f8")),
     "remquo_quotient": _remquo_quotient,
-}
-
-# These are exact in their arguments' own type.
-_AS_GIVEN: dict[str, Function] = {
     **dict.fromkeys(("isnan", "isnand"), np.isnan),
     **dict.fromkeys(("isinf", "isinfd"), np.isinf),
     **dict.fromkeys(("finite", "isfinited"), np.isfinite),
@@ -121,6 +122,14 @@ _AS_GIVEN: dict[str, Function] = {
     "urhadd": lambda x, y: (x.view("u4").astype("i8") + y.view("u4") + 1) >> 1,
 }
 
+# About as many floating-point operations as libdevice takes, for a float32 and for a float64.
+_FLOPS = {4: 20, 8: 40}
+
+
+def flops(instruction: Instruction) -> int:
+    is_polynomial = _name(instruction) in _APPROXIMATED
+    return _FLOPS.get(instruction.types[0].itemsize, 0) * is_polynomial
+
 
 def _name(instruction: Instruction) -> str:
     """A fast variant, which may be less accurate, is computed as the ordinary one is."""
@@ -138,13 +147,13 @@ def _converted(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def translate(instruction: Instruction, program: Program) -> Step:
     name, types = _name(instruction), instruction.types
-    if len(types) < 2 or (name not in _IN_FLOAT64 and name not in _AS_GIVEN):
+    if len(types) < 2 or (name not in _APPROXIMATED and name not in _EXACT):
         raise unknown(instruction)
 
     def compute(*sources: np.ndarray) -> np.ndarray:
-        if name in _AS_GIVEN:
-            return _converted(_AS_GIVEN[name](*sources), types[0])
+        if name in _EXACT:
+            return _converted(_EXACT[name](*sources), types[0])
         wide = (x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x for x in sources)
-        return _converted(_IN_FLOAT64[name](*wide), types[0])
+        return _converted(_APPROXIMATED[name](*wide), types[0])
 
     return bind(Operation(compute, types[0], tuple(types[1:])), Registers(instruction, program))

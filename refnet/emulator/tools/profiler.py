@@ -12,7 +12,7 @@ import numpy as np
 from refnet._util.instrumentation import profiles
 from refnet._util.tables import Table
 from refnet.compiler.availability import how_to_install
-from refnet.emulator.codegen.arithmetic import flops
+from refnet.emulator.codegen import arithmetic, libdevice
 from refnet.emulator.ptx.basic_blocks import BasicBlock
 from refnet.emulator.ptx.program import Instruction
 from refnet.emulator.ptx.source_lines import Line, code_of
@@ -163,7 +163,8 @@ def _work_by_line(block: BasicBlock) -> dict[Line | None, Counter[str]]:
     work: dict[Line | None, Counter[str]] = defaultdict(Counter)
     for instruction in block.instructions:
         line = instruction.origin[-1] if instruction.origin else None
-        operations = flops(instruction)
+        family = libdevice if instruction.opcode == "libdevice" else arithmetic
+        operations = family.flops(instruction)
         on_tensor_cores = operations if instruction.opcode == "mma" else 0
         work[line].update(lane_instructions=1, flops=operations, tensor_core_flops=on_tensor_cores)
     return work

@@ -37,7 +37,7 @@ def compile_ir(modules: list[str], cc: tuple[int, int], fastmath: bool) -> str:
     machine = _target_machine(cc)
     _optimize(module, machine)
     if any(function.name == "numba_attempt_nocopy_reshape" for function in module.functions):
-        require_nvidia_compiler("reshape in a kernel")  # numba-cuda has that function in C++
+        require_nvidia_compiler("reshape in a kernel")  # numba-cuda has that function in C++.
     lines = SourceLines(str(module))
     ptx = machine.emit_assembly(llvm.parse_assembly(lines.numbered_ir))
     return lines.restore(in_flow_order(ptx))
@@ -60,11 +60,12 @@ def _in_llvms_dialect(module: str, fastmath: bool) -> str:
 
 
 def _optimize(module: Any, machine: Any) -> None:
+    """Loops are not unrolled, since threads with different counts would then fall out of step."""
     import llvmlite.binding as llvm
 
     options = llvm.PipelineTuningOptions(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    options.loop_unrolling = False
+    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = options.slp_vectorization = False
 
     inliner = llvm.create_new_module_pass_manager()
     inliner.add_always_inliner_pass()
