@@ -5,19 +5,26 @@ import typer
 
 import refnet
 from refnet.cli.terminal import start_executor
+from refnet.compiler.availability import compiler_name
 from refnet.cuda.runtime.choice import EXECUTORS, why_unavailable
+
+COMPILERS = {
+    "NVVM": "NVIDIA's, which makes the code that a GPU gets",
+    "LLVM": "for the emulator only; the tuned kernels and CUDA C++ need NVIDIA's",
+}
 
 
 def info() -> None:
     """Show the versions in use, what runs the kernels, and how to get something better."""
     _line("refnet", refnet.__version__)
     _line("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for package in ("numpy", "numba", "numba-cuda"):
+    for package in ("numpy", "numba", "llvmlite", "numba-cuda"):
         try:
             _line(package, metadata.version(package))
         except metadata.PackageNotFoundError:
             _line(package, "not installed")
 
+    _line("compiler", f"{compiler_name()}: {COMPILERS[compiler_name()]}")
     executor = start_executor()
     chosen = executor.name
     _line("executor", f"{chosen}: {EXECUTORS[chosen]}")

@@ -76,7 +76,8 @@ def has_nvvm() -> bool:
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
-        load_nvidia_dynamic_lib("nvvm")
+        for library in ("nvvm", "nvrtc"):  # numba-cuda needs the second to use the first
+            load_nvidia_dynamic_lib(library)
     except DynamicLibNotFoundError:
         return False
     return True

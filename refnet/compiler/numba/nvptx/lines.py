@@ -22,7 +22,7 @@ _LINE = re.compile(r"(?m)^(!(\d+) = (?:distinct )?!DILocation\(line: )[1-9]\d*")
 
 class SourceLines:
     def __init__(self, ir: str) -> None:
-        self.numbered_ir = _LINE.sub(r"\1\2", ir)
+        self.numbered_ir = _LINE.sub(r"\1\2", _with_lines_of_moved_loads(ir))
         self._nodes = {
             number: {"kind": kind, **dict(_FIELD.findall(fields))}
             for number, kind, fields in _NODE.findall(ir)
@@ -59,6 +59,22 @@ class SourceLines:
         if scope.get("name", "").startswith('"_Z'):
             return callers
         return [*callers, f"{scope['file']} {node['line']} {number}"]
+
+
+def _with_lines_of_moved_loads(ir: str) -> str:
+    """A load loses its line as it is moved out of a loop. Give it the line that uses its value."""
+
+    def with_line(load: re.Match[str]) -> str:
+        values = [load[1]]
+        for value in values:  # The list grows, if a use is itself a value with no line.
+            for use in re.finditer(rf"(?m)^  (?:(%\S+) = )?.*{re.escape(value)}(?![\w.$]).*", ir):
+                if location := re.search(r", !dbg !\d+", use[0]):
+                    return load[0] + location[0]
+                if use[1] and use[1] not in values:
+                    values.append(use[1])
+        return load[0]
+
+    return re.sub(r"(?m)^  (%\S+) = load (?!.*!dbg).*", with_line, ir)
 
 
 def _path(file: dict[str, str]) -> str:
