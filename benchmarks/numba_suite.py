@@ -1,8 +1,9 @@
-"""numba-cuda's own tests, unchanged, under `refnet run` and on Numba's simulator.
+"""The tests that come with numba.cuda, unchanged, under `refnet run` and on Numba's simulator.
 
     python benchmarks/numba_suite.py FOLDER [--only emulator] [--match test_atomics] [--retry]
 
-Each result is added to a file in FOLDER, so a run can be stopped and taken up again. The tests
+They are numba-cuda's where that is installed, and else those of Numba's built-in target. Each
+result is added to a file in FOLDER, so a run can be stopped and taken up again. numba-cuda's tests
 need filecheck, from the dev extra, and this script needs Linux.
 
 A test counts as one that launches kernels if it was seen to launch one on either executor. So does
@@ -21,6 +22,7 @@ import sys
 import time
 import unittest
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -122,6 +124,16 @@ def work(executor, file, match, seconds):
     sys.exit(FINISHED)
 
 
+def run_worker(command, environment, log):
+    """A test that runs out of time may leave processes behind, which are ended too."""
+    worker = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
+    try:
+        return worker.wait()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+
+
 def measure(executor, folder, retry):
     file = folder / f"{executor}.jsonl"
     for record in read(file).values():
@@ -132,7 +144,7 @@ def measure(executor, folder, retry):
     with (folder / f"{executor}.log").open("a") as log:
         while True:
             before = read(file)
-            if subprocess.call(command, env=environment, stdout=log, stderr=log) == FINISHED:
+            if run_worker(command, environment, log) == FINISHED:
                 return
             if read(file) == before:
                 sys.exit(f"the tests do not start; see {log.name}")

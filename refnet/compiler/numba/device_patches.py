@@ -1,7 +1,9 @@
 """What refnet replaces in Numba to put the emulator in a GPU's place."""
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from refnet.compiler.availability import has_numba_cuda, has_nvvm, require_nvidia_compiler
 from refnet.compiler.numba.patches import always_compile_for_the_emulator
@@ -33,6 +35,17 @@ _device: Device | None = None
 
 def _from_device(name: str) -> Function:
     return lambda *args, **options: getattr(_device, name)(*args, **options)
+
+
+def _refuse_code_for_a_gpu(original: Function, *args: Any, **options: Any) -> None:
+    require_nvidia_compiler("compiling for a GPU")
+
+
+def _refuse_device_array(original: Function, *args: Any) -> Any:
+    *_, array = args
+    if not isinstance(array, np.ndarray):
+        require_nvidia_compiler("a device array that a kernel uses without being given it")
+    return original(*args)
 
 
 _IN_BOTH = (
@@ -114,6 +127,12 @@ _IN_BUILT_IN_TARGET = (
         When.INSTALLED,
         "It loads CUDA's runtime library. A kernel with `cache=True` is stored under this version.",
     ),
+    Patch(
+        "numba.cuda.target:CUDATargetContext.make_constant_array",
+        _refuse_device_array,
+        When.INSTALLED,
+        "Its error for a device array that is a global does not say that numba-cuda takes one.",
+    ),
 )
 
 _WITHOUT_NVVM = (
@@ -131,9 +150,15 @@ _WITHOUT_NVVM = (
     ),
     Patch(
         "numba.cuda.compiler:compile_cuda",
-        lambda original, *args, **options: require_nvidia_compiler("compiling for a GPU"),
+        _refuse_code_for_a_gpu,
         When.INSTALLED,
         "`cuda.compile_ptx` makes code for a GPU, and LLVM's is for the emulator alone.",
+    ),
+    Patch(
+        "numba.cuda.codegen:CUDACodeLibrary.get_cubin",
+        _refuse_code_for_a_gpu,
+        When.INSTALLED,
+        "`inspect_sass` asks for machine code.",
     ),
 )
 

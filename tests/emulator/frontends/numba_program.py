@@ -56,6 +56,12 @@ def test_device_arrays_are_apart_from_the_host_and_can_be_sliced():
     assert x.tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_an_array_is_assigned_to_a_row():
+    on_device = cuda.to_device(np.zeros((2, 2)))
+    on_device[1] = np.array([3.0, 4.0])
+    assert on_device.copy_to_host().tolist() == [[0, 0], [3, 4]]
+
+
 def test_streams_and_events():
     stream, start, end = cuda.stream(), cuda.event(), cuda.event()
     with stream.auto_synchronize():
@@ -234,6 +240,11 @@ def test_what_needs_nvidias_compiler_says_so():
         square_and_add.get_regs_per_thread()
     with pytest.raises(RuntimeError, match="compiling for a GPU needs NVIDIA's compiler"):
         cuda.compile_ptx(square.py_func, "float32(float32)", device=True)
+    with pytest.raises(RuntimeError, match="compiling for a GPU needs NVIDIA's compiler"):
+        square_and_add.inspect_sass()
+    table = cuda.to_device(np.zeros(1))
+    with pytest.raises(RuntimeError, match="without being given it needs NVIDIA's compiler"):
+        cuda.jit("void()")(lambda: print(table[0]))
 
 
 @numba_cuda_only

@@ -41,6 +41,8 @@ def launch(
     shared_bytes: int,
 ) -> None:
     _require_stream(stream)
+    if not has_numba_cuda():  # The built-in target takes NumPy's integers, and uses them itself.
+        grid, block = tuple(map(int, grid)), tuple(map(int, block))
     with _one_at_a_time:
         _launch(overload, args, (grid, block, stream, shared_bytes), options)
 
