@@ -33,7 +33,7 @@ def log_softmax_forward_kernel(x: Array, y: Array) -> None:
 @cuda.jit(device=True)
 def max_and_log_sum_exp(row: Array) -> tuple[float, float]:
     """x_max, and log(sum(exp(row - x_max))), in which the ones are counted apart from the rest."""
-    x_max = -math.inf
+    x_max = row[0]
     for k in range(len(row)):
         x_max = max(x_max, row[k])
     ones, rest = 0, float64(0)

@@ -31,8 +31,12 @@ def lstm_forward(
 ) -> tuple[DeviceArray, DeviceArray, DeviceArray, tuple[DeviceArray, ...]]:
     (batch, steps, features), hidden = x.shape, h.shape[1]
     from_x = linear_forward(x.reshape(-1, features), weight_ih, bias_ih)
+    from_x = from_x.reshape(batch, steps, 4 * hidden)
+    if steps == 0:
+        nothing = empty((batch, 0, hidden), x.dtype)
+        return nothing, h, c, (from_x, nothing, nothing)
     gates, hs, cs = [], [h], [c]
-    for from_step in _unstack(from_x.reshape(batch, steps, 4 * hidden)):
+    for from_step in _unstack(from_x):
         gates.append(add(from_step, linear_forward(hs[-1], weight_hh, bias_hh)))
         h, c = empty_like(h), empty_like(c)
         blocks, threads = cover(hidden, batch)
@@ -74,7 +78,7 @@ def lstm_backward(
         )
         dh = matmul(dgates_at[step], weight_hh)
 
-    dgates = _stack(dgates_at).reshape(-1, 4 * hidden)
+    dgates = (_stack(dgates_at) if steps else gates).reshape(-1, 4 * hidden)
     dx, dweight_ih, dbias = linear_backward(
         dgates, x.reshape(-1, features), weight_ih, has_bias=True
     )

@@ -28,8 +28,8 @@ def softmax_forward_kernel(x: Array, y: Array) -> None:
     """One thread computes one row of y."""
     outer, n, inner = x.shape
     j, i = cuda.grid(2)
-    if i < outer and j < inner:
-        x_max = -math.inf
+    if i < outer and j < inner and n > 0:
+        x_max = x[i, 0, j]
         for k in range(n):
             x_max = max(x_max, x[i, k, j])
         sum_exp = float64(0)
