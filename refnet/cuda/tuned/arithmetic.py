@@ -1,4 +1,9 @@
-"""The arithmetic with which composite layers join their children."""
+"""The arithmetic with which composite layers join their children.
+
+The plain kernels do one operation for each thread, so most of their instructions find an address.
+In `add_broadcast` that takes two integer divisions for every element. Here thread coarsening gives
+each thread a fragment, which it locates once and moves with vectorised loads and stores.
+"""
 
 import operator
 from functools import cache

@@ -1,4 +1,9 @@
-"""Copies that rearrange an array. Concatenating and splitting are each other's backward pass."""
+"""Copies that rearrange an array. Concatenating and splitting are each other's backward pass.
+
+The plain kernels divide to find the coordinates of every element that they copy. But each of these
+copies moves whole rows of `inner` elements. So here a thread finds its row once, and copies its
+part of it with vectorised loads and stores. One kernel with strides serves all three functions.
+"""
 
 from functools import cache
 from itertools import accumulate

@@ -1,5 +1,10 @@
 """Scaled dot-product attention (Vaswani et al., 2017), as its formula has it.
 
+The plain kernels give each score and each output a thread, which reads both of its vectors from
+global memory. Here both products go to the tiled kernel of `matmul.py`, and the softmax to the warp
+reductions of `softmax.py`. The scores still pass through global memory, which only
+`flash_attention.py` avoids.
+
 All the leading axes, such as a batch, are folded into one axis of heads.
 """
 

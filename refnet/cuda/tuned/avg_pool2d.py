@@ -1,4 +1,9 @@
-"""Average pooling, with a thread for each result and its sources in shared memory."""
+"""Average pooling, with a thread for each result and its sources in shared memory.
+
+The plain kernels read a value from global memory again for every window that holds it, and with a
+stride a warp's loads leave gaps. Here shared-memory tiling with a halo answers both: a block copies
+its part of the image once, with coalesced loads, and its threads sum their windows from that copy.
+"""
 
 from functools import cache
 

@@ -1,7 +1,13 @@
 """Batch normalisation (Ioffe and Szegedy, 2015). In training it is layer norm over each channel.
 
-A group of threads takes a channel as its row. A channel that fits in the group's registers is read
-once. In training a larger one is read twice: for its sums, and then for the results.
+The plain kernels sum each channel with one thread, so 64 channels keep only two warps busy, and the
+forward pass goes through a channel five times for its statistics. Here a group of threads takes a
+channel as its row, with coalesced loads. Welford's algorithm (1962) finds the mean and the variance
+together, warp shuffles merge the threads' results, and the normalisation is fused with the sums.
+
+A channel that fits in the group's registers is read once. In training a larger one is read twice:
+for its sums, and then for the results.
+
 A kernel cannot take None, so without a weight and bias it gets placeholders, and `affine` is False.
 """
 

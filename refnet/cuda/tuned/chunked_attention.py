@@ -1,5 +1,9 @@
 """Attention for one chunk of queries at a time, in memory that is linear in the length.
 
+The plain version is slow only as the plain kernels of `attention.py` are, with a thread for each
+dot product. The chunks here are the same, but run on the tuned `attention.py`, with its tiled
+products and warp reductions. Each chunk of q and of the mask is copied only when its turn comes.
+
 Each query's softmax is its own, so the formula can be run on any part of the queries. Only that
 part's scores then exist at once. Every chunk goes through all the keys, so each sum has the order
 that it has in the whole, and weights that are to be kept need no chunks.

@@ -1,6 +1,11 @@
 """Two-dimensional convolution, as three matrix products that implicit_gemm.py computes.
 
-The matrices are those of cpu/conv2d.py. Here none of them is made: each is an `Unfolded`, which
+The plain kernels load a weight and a pixel from global memory for every multiply-add, and check
+each tap against the image's edges. For dweight one thread goes through the whole batch. Here each
+convolution is an implicit GEMM (Chetlur et al., 2014), so it gets matmul's tiling in shared memory
+and registers, or tensor cores. Split-K divides the gradients' long sums among blocks.
+
+The matrices are those of cpu/conv2d.py, but none of them is made. Each is an `Unfolded`, which
 tells the kernel where in the 4-D array its elements are.
 
 dx cannot be folded up as NumPy's is, since overlapping patches would need atomics. Instead each

@@ -1,11 +1,14 @@
 """Softmax cross-entropy.
 
+The plain kernels store a weighted target as large as the logits, in both passes. One thread then
+goes through each row three times, and a single thread adds up all the losses. Here kernel fusion
+keeps that target in registers, and online softmax (Milakov and Gimelshein, 2018) lets each pass
+read the logits once. A group of threads shares each row, and the total is a parallel reduction.
+
 Labels, dense targets, class weights and label smoothing (Szegedy et al., 2016) all reduce to one
 weighted target q. With p = softmax(logits), the loss at one position and its gradient are
 
     -sum(q * log(p))        and        p * sum(q) - q
-
-The kernels are fused: each pass reads the logits once, and p and q exist only in registers.
 """
 
 from functools import cache

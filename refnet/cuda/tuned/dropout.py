@@ -1,5 +1,9 @@
 """Inverted dropout (Srivastava et al., 2014), which rescales in training and not at inference.
 
+In the plain kernel each thread runs all ten rounds of Philox, and discards three of the four words
+that they give. Here thread coarsening gives a thread four or eight neighbouring elements, so every
+word is used. It moves those elements with vectorised loads and stores.
+
 The random numbers are counter-based, so the mask is a pure function of the seed and the index.
 """
 

@@ -1,4 +1,9 @@
-"""The exponential linear unit (Clevert et al., 2015)."""
+"""The exponential linear unit (Clevert et al., 2015).
+
+The plain kernel loads one element for each thread, and multiplies by alpha in float64, which is
+slow on most GPUs. Here the formula stays in the compute type. `device/elementwise.py` gives it
+vectorised loads and stores, and fuses the conversions of 16-bit arrays into the same launch.
+"""
 
 from refnet.cuda.language import Real, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray

@@ -1,4 +1,10 @@
-"""Looking up rows of a table."""
+"""Looking up rows of a table.
+
+In the plain backward kernel every element of dweight searches all the indices, so the work grows as
+the table's size times their number. Here a merge sort brings equal indices together, and a
+segmented sum then reads each row of dy once. The plain forward kernel reads an index for every
+element that it copies. Here a warp shares one read by a shuffle, and copies with vectorised loads.
+"""
 
 from functools import cache
 

@@ -1,5 +1,11 @@
 """FlashAttention-2 (Dao, 2023): attention that never holds more than one tile of its scores.
 
+In the plain kernel every query has one thread, which reads all of k and v from global memory, and
+rescales its row of y there after each key. Here shared-memory tiling lets 64 queries share each
+read, both products run on tensor cores, and y stays in registers. The online softmax rescales once
+for each tile, asynchronous copies fetch the next tile meanwhile, and tiles outside the causal band
+are skipped.
+
 A block takes 64 queries, and each of its four warps 16 of them. Tiles of k and v pass through
 shared memory. The scores go from one product on tensor cores to the next without leaving the
 registers. A name that starts with `my_` holds a lane's fragment of what its warp works on, in which

@@ -1,5 +1,9 @@
 """The Gaussian error linear unit: x times the standard normal cdf (Hendrycks and Gimpel, 2016).
 
+The plain kernel evaluates erfc or exp in float64, and chooses between the two cdfs as it runs. Here
+the arithmetic is in the compute type, and compile-time specialisation gives each cdf a kernel of
+its own. Loads and stores are vectorised by `device/elementwise.py`.
+
 The cdf is usually written (1 + erf(x / √2)) / 2, or approximately (1 + tanh(u)) / 2. Both sums lose
 every digit to cancellation once x is below about -5. erfc(-x / √2) / 2 and sigmoid(2u) are the same
 functions, and lose none.

@@ -1,5 +1,14 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016).
 
+The plain kernel gives each row to one thread, which goes through global memory for each step of the
+formula, with loads that are not coalesced. Here a group of threads keeps the row in its registers,
+and sums it by warp shuffles (Luitjens, 2014), so x is read once. A row that is too long for that is
+read twice, with Welford's algorithm for its moments.
+
+The plain backward pass stores x_hat, and then one thread sums a whole column for dweight and dbias.
+Here x_hat stays in registers, and those sums are fused into the kernel for dx, as the first stage
+of a two-stage reduction. `device/chunks.py` describes it.
+
 A kernel cannot take None, so an array that a launch has no use for is empty.
 """
 

@@ -1,4 +1,11 @@
-"""The fully connected layer."""
+"""The fully connected layer.
+
+The plain kernels read a row of x and a row of the weight from global memory for each output, and in
+the forward pass a warp's reads of the weight are not coalesced. Here all three products go to
+`matmul.py`, which reuses what it loads through shared-memory and register tiling, or runs on tensor
+cores. The bias is fused into the product's epilogue. dbias is a parallel reduction, where the plain
+kernel sums each column with one thread.
+"""
 
 from refnet.cuda.runtime.arrays import DeviceArray
 from refnet.cuda.tuned.matmul import matmul, matmul_as

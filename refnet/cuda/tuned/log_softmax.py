@@ -1,4 +1,10 @@
-"""Log-softmax."""
+"""Log-softmax.
+
+In the plain kernel one thread reads its whole row three times: for the maximum, for the sum, and
+for y. Along the last axis those loads are not coalesced. Here a group of threads shares the row,
+and finds the maximum and the sum together, by online softmax (Milakov and Gimelshein, 2018) and
+warp shuffles. A row that fits in the group's registers is read only once.
+"""
 
 from functools import cache
 from typing import NamedTuple

@@ -1,5 +1,9 @@
 """Long short-term memory (Hochreiter and Schmidhuber, 1997).
 
+The plain version copies each step out of the sequence, adds the two projections in a launch of its
+own, and copies the results back together. Here kernel fusion leaves two launches for each step: a
+tiled product, and a cell that indexes the whole sequence's arrays directly.
+
 At each time step two Linear layers, one of the input and one of the state h, add up to four gates
 i, f, g and o, which lie side by side in that order. Then the *cell* updates the state:
 

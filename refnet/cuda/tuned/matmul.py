@@ -1,5 +1,10 @@
 """The matrix product (GEMM), tiled at two levels, as in CUTLASS's "Efficient GEMM in CUDA".
 
+The plain kernel loads two numbers from global memory for every multiply-add, and loads each of them
+again for every output that needs it. Here shared-memory tiling shares those loads among a block's
+threads, and register tiling uses each value from shared memory several times. Double buffering
+hides the wait for the next tile, and split-K keeps the GPU busy when there are few outputs.
+
 A block computes one square block tile of c, and steps along the k axis BLOCK_K at a time. Each K
 tile of a and b goes through shared memory, so that the block reads it from global memory only once.
 A thread accumulates its own register tile of c, which device/register_tiles.py describes.

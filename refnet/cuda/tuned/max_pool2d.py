@@ -1,4 +1,10 @@
-"""Max pooling, with a thread for each result and its sources in shared memory."""
+"""Max pooling, with a thread for each result and its sources in shared memory.
+
+Where windows overlap, the plain forward kernel loads each pixel from global memory several times,
+and the plain backward kernel loads a window's argmax once for each of its pixels. Here a block
+stages a tile and its halo in shared memory, with coalesced loads, and the repeated reads go there.
+`device/image_tiles.py` describes this tiling.
+"""
 
 from functools import cache
 

@@ -1,4 +1,10 @@
-"""The optimisers' updates. Each returns new arrays, all of the weight's shape."""
+"""The optimisers' updates. Each returns new arrays, all of the weight's shape.
+
+An update reads up to four arrays and writes up to three, which the plain kernels do one element at
+a time. Their scalars also make the arithmetic float64. Here the loads and stores are vectorised,
+the arithmetic is in the compute type, and the host works out the scalars that all the threads
+share.
+"""
 
 from functools import cache
 

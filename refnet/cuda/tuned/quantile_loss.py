@@ -1,5 +1,9 @@
 """The quantile, or pinball, loss (Koenker and Bassett, 1978).
 
+The plain forward kernel gives each row to one thread, whose loads are not coalesced, and then a
+single thread adds up the losses of all the rows. Here a group of threads shares each row, with
+coalesced loads and a sum by warp shuffles, and the mean is a parallel reduction.
+
 For the quantile q it is a V with its point at the target: its slope is -q below the target, and
 1 - q above. The slopes balance where a fraction q of the targets lie below the prediction.
 """

@@ -1,5 +1,10 @@
 """Sums, means and extremes of rows.
 
+The plain kernel reduces each row with one thread, so the sum of a whole array runs on a single
+thread of the GPU. Here a group of threads reads a row with coalesced loads, and combines its
+results in a tree, by warp shuffles and then through shared memory (Luitjens, 2014). The tree also
+keeps the rounding error small, so float32 needs no sums in float64.
+
 By default a whole array is one row, so a long row is reduced in two stages: many blocks each write
 a partial result, and a second launch reduces those. Unlike atomics, this is deterministic.
 """

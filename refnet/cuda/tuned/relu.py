@@ -1,4 +1,10 @@
-"""The rectified linear unit."""
+"""The rectified linear unit.
+
+The plain kernel's accesses are coalesced already, and its arithmetic is one comparison. What is
+left to save is instructions, since each thread finds its index and checks its bounds for a single
+element. Here vectorised loads and stores move 16 bytes at a time. They also widen and round 16-bit
+elements in registers, for which the plain kernel needs extra launches.
+"""
 
 from refnet.cuda.language import Real, device_function
 from refnet.cuda.runtime.arrays import DeviceArray

@@ -1,4 +1,10 @@
-"""RMS normalisation (Zhang and Sennrich, 2019): layer norm without the mean and the bias."""
+"""RMS normalisation (Zhang and Sennrich, 2019): layer norm without the mean and the bias.
+
+In the plain kernel one thread reads its row twice, and a warp's loads are a row apart, so they are
+not coalesced. Here a group of threads holds the row in its registers if it fits, and sums its
+squares by warp shuffles. The plain backward pass reads dy and x again for dweight. Here that sum is
+fused into the kernel for dx, as the first stage of the two-stage reduction in `device/chunks.py`.
+"""
 
 from functools import cache
 

@@ -1,4 +1,9 @@
-"""The logistic sigmoid."""
+"""The logistic sigmoid.
+
+In the plain kernel the literal 1 makes Numba divide in float64, and each thread loads only one
+element. Here `real(1)` keeps the division in the compute type, and `device/elementwise.py` supplies
+vectorised loads and stores. A 16-bit array is converted in registers, not in launches of its own.
+"""
 
 from refnet.cuda.language import Real, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray

@@ -1,4 +1,9 @@
-"""The sigmoid-weighted linear unit (Elfwing et al., 2017), also called swish."""
+"""The sigmoid-weighted linear unit (Elfwing et al., 2017), also called swish.
+
+The plain kernel's Python constants promote its arithmetic to float64, and it moves one element with
+each load. Here every constant is cast to the compute type. The formulas are inlined into the
+kernels of `device/elementwise.py`, whose vectorised loads and stores also convert 16-bit elements.
+"""
 
 from refnet.cpu.silu import SATURATION
 from refnet.cuda.language import Real, device_function

@@ -1,5 +1,11 @@
 """Softmax, in the numerically stable form that first subtracts each row's maximum.
 
+The plain kernel gives each row to one thread, which goes through it three times. Few rows leave
+most of the GPU idle, and along the last axis a warp's loads are a whole row apart, so they are not
+coalesced. Here a group of threads loads a row into its registers once, with coalesced loads, and
+reduces it by warp shuffles (Luitjens, 2014). A row that is too long for the registers is read
+twice, by online softmax (Milakov and Gimelshein, 2018).
+
 In every kernel, a name that starts with `my_` holds one thread's part of the whole, in registers.
 """
 

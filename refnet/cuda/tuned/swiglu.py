@@ -1,4 +1,9 @@
-"""The gated linear unit whose gate is a SiLU, also called swish (Shazeer, 2020)."""
+"""The gated linear unit whose gate is a SiLU, also called swish (Shazeer, 2020).
+
+The plain kernels are fused already, but load one element at a time, and each 16-bit input and
+output costs them a launch and a float32 copy. These kernels use vectorised loads and stores, and
+convert in registers, so each array crosses the memory bus once, at its own width.
+"""
 
 from functools import cache
 

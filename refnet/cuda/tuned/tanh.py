@@ -1,4 +1,10 @@
-"""The hyperbolic tangent."""
+"""The hyperbolic tangent.
+
+The plain kernels spend a thread and a load on each element, and a 16-bit array passes through
+float32 copies in global memory. Here `device/elementwise.py` applies the formulas to vectorised
+loads, and converts in registers. The constants are cast, so that a float32 gradient is not computed
+in float64.
+"""
 
 from refnet.cuda.language import Real, device_function, math
 from refnet.cuda.runtime.arrays import DeviceArray

@@ -1,5 +1,9 @@
 """The matrix product on tensor cores, which `matmul` uses for float16 and bfloat16.
 
+The plain kernel widens its operands to float32 in launches of their own, and each of its threads
+does one multiply-add at a time. Here the operands stay in 16 bits, and one mma instruction does
+2,048 multiply-adds for a warp. Asynchronous copies and swizzled shared memory keep it supplied.
+
 It is tiled at three levels, as in CUTLASS's "Efficient GEMM in CUDA". A block computes a square
 block tile of c. Each of its four warps keeps a quarter of that in float32 accumulators. Each mma
 instruction adds to 16 × 8 of those.

@@ -1,4 +1,10 @@
-"""A weighted sum of vectors, with different weights for each row. Variable selection uses it."""
+"""A weighted sum of vectors, with different weights for each row. Variable selection uses it.
+
+In the plain backward kernel one thread goes through a whole vector, so a warp's loads and stores
+are not coalesced. Here a group of threads shares the vector, and sums its dot product by warp
+shuffles. Both passes use vectorised loads, and broadcast a weight by a shuffle, where the plain
+kernels read it for every element.
+"""
 
 from functools import cache
 
