@@ -30,6 +30,11 @@ def why_no_compiler() -> str | None:
             "Numba is in simulator mode. "
             "Start again without REFNET_EXECUTOR=simulator or NUMBA_ENABLE_CUDASIM=1"
         )
+    if "numba.cuda" not in sys.modules and has_numba_cuda() and not _can_load("cudart"):
+        return (
+            "numba-cuda is installed without NVIDIA's libraries, and so cannot be imported. "
+            f"Remove it with `pip uninstall numba-cuda`, or add them. {how_to_install()}"
+        )
     return None
 
 
@@ -71,13 +76,14 @@ def has_numba_cuda() -> bool:
 @once
 def has_nvvm() -> bool:
     """Whether NVIDIA's compiler, NVVM, is there for numba-cuda to use."""
-    if not has_numba_cuda():
-        return False
+    return has_numba_cuda() and _can_load("nvvm") and _can_load("nvrtc")  # It uses both.
+
+
+def _can_load(library: str) -> bool:
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
-        for library in ("nvvm", "nvrtc"):  # numba-cuda needs the second to use the first
-            load_nvidia_dynamic_lib(library)
+        load_nvidia_dynamic_lib(library)
     except DynamicLibNotFoundError:
         return False
     return True

@@ -6,9 +6,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from refnet.compiler import availability
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
-EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +54,65 @@ def test_an_extra_upgrades_bindings_that_cuda_core_would_refuse(extra, too_old):
 
 
 @pytest.mark.parametrize("extra", ["cu13", "cu12"])
+def test_an_extra_caps_numpy_which_numba_cuda_does_not(extra):
+    assert list(required_by(extra)["numpy"].specifier.filter(["2.4.6", "2.5.0"])) == ["2.4.6"]
+
+
+def test_numba_is_held_to_the_versions_whose_built_in_target_works():
+    (numba,) = (r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "numba")
+    versions = ["0.61.2", "0.62.0", "0.68.1", "0.69.0"]
+    assert list(numba.specifier.filter(versions)) == ["0.62.0", "0.68.1"]
+
+
+WITHOUT = """
+from cuda import pathfinder
+
+def load(name, original=pathfinder.load_nvidia_dynamic_lib):
+    if name in {missing}:
+        raise pathfinder.DynamicLibNotFoundError(name)
+    return original(name)
+
+pathfinder.load_nvidia_dynamic_lib = load
+"""
+WITH_A_CUDA_DRIVER = """
+from numba.cuda.cudadrv import driver, nvvm
+
+driver.driver.initialization_error = None
+nvvm.is_available = lambda: False
+"""
+SOME_MATH = """
+import math, numpy as np, refnet.emulator
+from numba import cuda
+
+@cuda.jit("void(float64[:])")
+def kernel(x):
+    x[0] = max(math.exp(x[0]), 1)
+
+x = np.ones(1)
+with refnet.emulator.profile() as p:
+    refnet.emulator.emulate(kernel)[1, 1](x)
+print(refnet.cuda.executor(), *p.compilers, round(x[0], 6))
+"""
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("package", "works", "too_new"), [("numpy", "2.4.6", "2.5.0"), ("numba", "0.68.1", "0.69.0")]
+    "prelude",
+    [
+        pytest.param(
+            WITHOUT.format(missing=["nvvm", "nvrtc"]),
+            marks=pytest.mark.nvidia,
+            id="numba-cuda without NVVM",
+        ),
+        pytest.param(WITH_A_CUDA_DRIVER, marks=pytest.mark.base, id="a driver and no compiler"),
+    ],
 )
-def test_an_extra_caps_what_numba_cuda_does_not(extra, package, works, too_new):
-    assert list(required_by(extra)[package].specifier.filter([works, too_new])) == [works]
+def test_with_a_part_of_nvidias_software_llvm_compiles_for_the_emulator(prelude):
+    done = python("-c", prelude + SOME_MATH)
+    assert done.stdout == "emulator LLVM 2.718282\n", done.stderr
+
+
+@pytest.mark.nvidia
+def test_a_numba_cuda_that_cannot_be_imported_is_named():
+    script = WITHOUT.format(missing=["nvvm", "cudart"]) + "import refnet; refnet.cuda.executor()"
+    assert "pip uninstall numba-cuda" in python("-c", script).stderr

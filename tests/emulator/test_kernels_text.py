@@ -24,6 +24,7 @@ def assert_raises_and_shows(exception, function, *args):
     assert_is_shown("".join(traceback.format_exception_only(raised.value)))
 
 
+@pytest.mark.nvidia
 def test_printf_keeps_newlines_tabs_and_letters_but_no_control_character(capsys):
     kernel = load_cuda(r"""__global__ void talk(const char* text) {
         printf("\033[2J|%s|%c%c%c|\té\n", text, 7, 0x9b, '\r');
@@ -86,6 +87,7 @@ def test_names_and_lines_of_source_in_a_fault_and_in_a_profile(tmp_path):
         assert f"&lt;{tag}&gt;" in table._repr_html_()
 
 
+@pytest.mark.nvidia
 def test_a_cuda_kernels_name_and_assertion():
     source = f'__global__ void k(int* x) {{ assert(*x && "{CLEAR}"); }}'
     kernel = load_cuda(source, f"k /* {CLEAR} */")
@@ -94,6 +96,7 @@ def test_a_cuda_kernels_name_and_assertion():
     assert_raises_and_shows(KernelError, emulate(kernel)[1, 1], np.zeros(1, np.int32))
 
 
+@pytest.mark.nvidia
 def test_source_that_does_not_compile():
     source = f"__global__ void k() {{ mistake; }} // {CLEAR}"
     assert_raises_and_shows(KernelError, load_cuda, source)

@@ -37,8 +37,8 @@ def register_text(text: str) -> str:
 
 
 def as_registered(file: str) -> str:
-    """NVRTC puts the current folder in front of a made-up name."""
-    match = re.search(r"<source \w{8}>$", file)
+    """Compilers put the current folder in front of a made-up name, such as that of a cell."""
+    match = re.search(r"(?<![^/\\])<[^<>/\\]+>$", file)
     return match[0] if match else file
 
 

@@ -66,6 +66,17 @@ def test_another_toolchain_compiles_again(compilations, monkeypatch):
     assert len(compilations) == 2
 
 
+@pytest.mark.nvidia
+def test_each_compiler_has_keys_of_its_own(monkeypatch):
+    monkeypatch.setattr(toolchain, "_installed", toolchain._installed.__wrapped__)
+    kernel = cuda.jit(lambda: None)
+    keys = [cache_key(kernel, ())]
+    for lost in ("has_nvvm", "has_numba_cuda"):
+        monkeypatch.setattr(toolchain, lost, lambda: False)
+        keys.append(cache_key(kernel, ()))
+    assert len(set(keys)) == 3
+
+
 @pytest.mark.parametrize(
     "file", ["patching.py", "numba/replacements.py", "numba/bfloat16.py", "cuda_cpp/nvrtc.py"]
 )

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda import dispatcher
-from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.cudadrv import nvvm
 
-from refnet.compiler.numba import gpu, toolchain
+from refnet.compiler.availability import numba_module
+from refnet.compiler.numba import gpu, linking, toolchain
 from refnet.compiler.numba.lock import compiler_lock
 from refnet.cuda import kernel_tools
 
 
 def test_another_thread_sees_no_patch_and_waits_to_compile(monkeypatch):
-    seen, filters, compile_ir = [], list(warnings.filters), nvvm.compile_ir
+    seen, filters, ptx_modules = [], list(warnings.filters), linking.ptx_modules
+    global_compiler_lock = numba_module("core.compiler_lock").global_compiler_lock
     monkeypatch.setattr(dispatcher, "get_current_device", lambda: "the real device")
     users_compilation = threading.Thread(target=global_compiler_lock(lambda: seen.append("user")))
 
@@ -26,11 +26,11 @@ def test_another_thread_sees_no_patch_and_waits_to_compile(monkeypatch):
         seen.append(ThreadPoolExecutor().submit(dispatcher.get_current_device).result())
         seen.append(warnings.filters == filters)
         users_compilation.start()
-        return compile_ir(*args, **options)
+        return ptx_modules(*args, **options)
 
     toolchain.compile_to_ptx(cuda.jit(lambda: None), ())  # whose imports may add filters
     filters = list(warnings.filters)
-    monkeypatch.setattr(nvvm, "compile_ir", look_from_another_thread)
+    monkeypatch.setattr(linking, "ptx_modules", look_from_another_thread)
     with compiler_lock():
         toolchain.compile_to_ptx(cuda.jit(lambda: None), ())
         seen.append("refnet")
@@ -52,6 +52,7 @@ def test_a_kernel_without_a_source_file_compiles_without_a_warning():
     assert [w.message for w in caught if "source" in str(w.message)] == []
 
 
+@pytest.mark.nvidia
 def test_a_small_grid_warns_for_the_users_kernels_and_not_for_ours():
     kernel = kernel_tools().cuda.jit(lambda: None)
     with warnings.catch_warnings(action="error"):
@@ -62,6 +63,7 @@ def test_a_small_grid_warns_for_the_users_kernels_and_not_for_ours():
     assert vars(ours) | {"stream": 0} == vars(users) | {"stream": 0}
 
 
+@pytest.mark.nvidia
 def test_ctrl_c_waits_for_a_gpus_compilation(monkeypatch):
     compiled = []
 

@@ -7,6 +7,8 @@ import pytest
 
 from refnet.emulator import KernelError, emulate, load_cuda
 
+pytestmark = pytest.mark.nvidia
+
 SOURCE = """
 __global__ void use(int *out, long bytes, int written, int read, int frees, int (*call)(int)) {
     volatile int *own = (int *)malloc(bytes);

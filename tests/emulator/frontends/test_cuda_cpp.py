@@ -12,6 +12,8 @@ from refnet.emulator import KernelError, device_array, emulate, load_cuda, profi
 from tests.helpers import assert_close
 from tests.peers.conftest import peer
 
+pytestmark = pytest.mark.nvidia
+
 REDUCE = """
 template <typename T, int THREADS>
 __global__ void __launch_bounds__(THREADS) reduce(const T* __restrict__ x, T* total, int n) {

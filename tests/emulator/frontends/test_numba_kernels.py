@@ -68,10 +68,11 @@ def test_float16_arithmetic(rng):
 def test_print(capfd):
     @cuda.jit
     def talk(a):
-        print("thread", cuda.threadIdx.x, a, True)
+        print("thread", cuda.threadIdx.x, a, a > 0, (1, a), cuda.blockDim)
 
     emulate(talk)[1, 2](0.5)
-    assert capfd.readouterr().out == "thread 0 0.500000 True\nthread 1 0.500000 True\n"
+    rest = "0.500000 True (1, 0.500000) (2, 1, 1)"
+    assert capfd.readouterr().out == f"thread 0 {rest}\nthread 1 {rest}\n"
 
 
 class Sign(enum.Enum):
@@ -108,11 +109,13 @@ def test_refnets_own_device_arrays():
         emulate(increment)[1, 2](refnet.cuda.empty(2, np.float32))
 
 
+@pytest.mark.nvidia
 def test_launch_bounds_that_no_block_can_have():
     with pytest.raises(KernelError, match="1024"):
         emulate(cuda.jit(launch_bounds=2048)(lambda: None))[1, 1]()
 
 
+@pytest.mark.nvidia
 @pytest.mark.thorough(suffix=["cu"])
 @pytest.mark.parametrize("suffix", ["cu", "ptx"])
 def test_a_linked_file(suffix, tmp_path, monkeypatch):

@@ -167,6 +167,7 @@ def mutated(tokens, chance):
     return "".join(tokens[: len(tokens) if chance.random() > 0.02 else at])
 
 
+@pytest.mark.nvidia
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.thorough(seed=[0])
 def test_mutated_ptx_runs_or_is_refused_with_a_message(seed, capsys):

@@ -75,6 +75,7 @@ def load(factor, total, shape, **options):
     return load_cuda(HEADERS + types + sizes + KERNEL, "products", **options)
 
 
+@pytest.mark.nvidia
 @pytest.mark.thorough(case=["half half (8, 32, 16)", "signed char int (32, 8, 16)"])
 @pytest.mark.parametrize("case", CASES)
 def test_every_type_shape_and_layout(case, rng):
@@ -91,6 +92,7 @@ def test_every_type_shape_and_layout(case, rng):
         assert_array_equal(got, as_stored(expected))
 
 
+@pytest.mark.nvidia
 def test_float16_runs_on_turing_with_the_checks_and_the_counts():
     kernel = emulate(load("half", "float", (16, 16, 16), arch="sm_75"))
     ones, c, d = np.ones((16, 48), "f2"), np.ones((16, 48), "f4"), np.zeros((16, 48), "f4")

@@ -5,6 +5,7 @@ import pytest
 from numba import cuda
 
 import refnet
+from refnet.compiler.availability import compiler_name
 from refnet.cuda.runtime.numba_executor import emulate_on_copies
 from refnet.emulator import emulate, profile
 from tests.helpers import python
@@ -41,6 +42,7 @@ def test_the_table_by_line_and_nested_profiles():
     ((line, counts),) = [(line, c) for line, c in inner.lines.items() if c.requests]
     assert line.file == __file__
     assert 0.25 <= counts.lanes_active < 0.4  # the compiler moves a little ahead of the `if`
+    assert f"; compiled by {compiler_name()}\n" in repr(inner)
     assert f"test_profiler.py:{line.number}" in repr(inner)
     assert "<td>y[i] = x[i * stride]</td>" in inner._repr_html_()
 
@@ -104,17 +106,13 @@ def test_a_gpus_buffers_are_copied_out_and_back():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("prelude", "environment"),
-    [("import sys; sys.modules['numba_cuda'] = None", {}), ("", {"REFNET_EXECUTOR": "simulator"})],
-)
-def test_without_a_compiler_it_raises_and_reports_no_zeros(prelude, environment):
-    script = f"""{prelude}
+def test_on_the_simulator_it_raises_and_reports_no_zeros():
+    script = """
 import refnet, refnet.emulator
 with refnet.emulator.profile():
     refnet.ReLU().on("cuda")([1.0])
 """
-    done = python("-c", script, **environment)
+    done = python("-c", script, REFNET_EXECUTOR="simulator")
     assert "RuntimeError" in done.stderr
     assert "runs compiled kernels" in done.stderr
 
@@ -133,9 +131,29 @@ def test_a_trace_lists_each_warps_requests():
     ]
 
 
+@pytest.mark.nvidia
 def test_a_trace_lists_each_element_of_a_wide_access():
     with profile(trace=True) as p:
         refnet.Softmax().on("cuda")(np.ones(256, np.float32))
     first = next(request for request in p.trace if request.array == "x")
     assert first.threads.tolist() == [element // 4 for element in range(128)]
     assert first.addresses.tolist() == list(range(0, 512, 4))
+
+
+@cuda.jit
+def transpose(x, y):
+    tile = cuda.shared.array((32, 32), np.float32)
+    tx, ty = cuda.threadIdx.x, cuda.threadIdx.y
+    for k in range(0, 32, 8):
+        tile[ty + k, tx] = x[ty + k, tx]
+    cuda.syncthreads()
+    for k in range(0, 32, 8):
+        y[ty + k, tx] = tile[tx, ty + k]
+
+
+def test_a_tiled_transpose_is_coalesced_and_has_a_bank_conflict_in_each_column():
+    with profile() as p:
+        emulate(transpose)[1, (32, 8)](*np.ones((2, 32, 32), np.float32))
+    assert (p.requests, p.sectors, p.bank_conflicts) == (2 * 32, 2 * 32 * 4, 32 * 31)
+    ((title, launches, _, _, shared_bytes),) = p.resources().rows
+    assert (title, launches, shared_bytes) == ("test_profiler.transpose", "1", "4,096")

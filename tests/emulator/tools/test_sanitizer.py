@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from refnet.cuda.language.vectors import load_vector
 from refnet.emulator import KernelError, device_array, emulate, profile
 from tests.helpers import assert_close
 
@@ -291,14 +290,16 @@ def test_an_endless_loop():
     assert "is still running after 5,000 instructions" in message
 
 
-@cuda.jit
-def sum_of_vector(x, out):
-    values = cuda.local.array(4, np.float32)
-    load_vector(values, 0, x, 0, 4)
-    out[0] = values[0] + values[1] + values[2] + values[3]
-
-
+@pytest.mark.nvidia
 def test_a_vector_access_must_be_aligned_and_whole():
+    from refnet.cuda.language.vectors import load_vector
+
+    @cuda.jit
+    def sum_of_vector(x, out):
+        values = cuda.local.array(4, np.float32)
+        load_vector(values, 0, x, 0, 4)
+        out[0] = values[0] + values[1] + values[2] + values[3]
+
     x, out = np.arange(7, dtype=np.float32), np.zeros(1)
     emulate(sum_of_vector)[1, 1](x, out)
     assert out[0] == 6
@@ -338,3 +339,54 @@ def test_colliding_atomics_use_up_the_budget_pass_by_pass():
         message = fault_of(never_unlocked, (1, 256), np.ones(1, np.int32), max_instructions=5000)
     assert "is still running" in message
     assert p.bytes_read <= 4 * (5000 + 256)
+
+
+@cuda.jit
+def count_under_lock(lock, total, fence):
+    while cuda.atomic.cas(lock, 0, 0, 1):
+        pass
+    cuda.threadfence()
+    total[0] += 1
+    if fence:
+        cuda.threadfence()
+    cuda.atomic.exch(lock, 0, 0)
+
+
+def test_a_lock_needs_its_fence():
+    total = np.zeros(1)
+    emulate(count_under_lock)[2, 20](np.zeros(1, np.int32), total, True)
+    assert total[0] == 40
+    args = np.zeros(1, np.int32), total, False
+    assert "'total' in a race" in fault_of(count_under_lock, (2, 20), *args)
+
+
+@cuda.jit
+def add_to_one_total(x):
+    total = cuda.shared.array(1, np.float32)
+    if cuda.threadIdx.x == 0:
+        total[0] = 0
+    cuda.syncthreads()
+    for k in range(3):
+        total[0] += x[k]
+
+
+def test_a_load_that_is_moved_out_of_its_loop_keeps_its_line():
+    message = fault_of(add_to_one_total, (1, 2), np.ones(3, np.float32))
+    assert message.endswith(f"which read it at {line_of(add_to_one_total, '+=')}")
+
+
+@pytest.mark.base
+def test_llvm_does_not_move_a_load_out_of_its_if_and_into_a_race():
+    @cuda.jit
+    def first_thread_reads(x):
+        shared, t, value = cuda.shared.array(1, np.float32), cuda.threadIdx.x, np.float32(1)
+        if t == 0:
+            shared[0] = x[0]
+        cuda.threadfence()
+        if t == 0:
+            value = shared[0]
+        x[t] = value
+
+    x = np.full(3, 5, np.float32)
+    emulate(first_thread_reads)[1, 3](x)
+    assert x.tolist() == [5, 1, 1]

@@ -7,6 +7,8 @@ import pytest
 
 from refnet.emulator import KernelError, device_array, emulate, load_cuda, profile
 
+pytestmark = pytest.mark.nvidia
+
 SOURCE = r"""
 __global__ void locked(int* lock, int* total, int mistake) {
     while (atomicCAS(lock, 0, 1)) {}

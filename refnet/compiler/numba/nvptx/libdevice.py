@@ -18,6 +18,7 @@ _TYPES = {
     "i32": ("s32", "r"),
     "i64": ("s64", "l"),
 }
+_NOTHING = "i8*"  # Numba's type for None, which is all that sincos returns
 _ROUNDING = {"rn": "rn", "rz": "rz", "rd": "rm", "ru": "rp"}  # libdevice's names, and PTX's
 
 # {0} is the type of the result, and {1} that of the first argument.
@@ -68,7 +69,7 @@ _SEVERAL_RESULTS = {
 # LLVM has these functions of its own, but cannot turn them into PTX.
 _LLVM_MATH = r'llvm\.(sin|cos|tan|exp|exp2|log|log2|log10|pow|powi)\.f(32|64)(?:\.i32)?(?=")'
 _REMAINDER = r"frem (?:\w+ )*?(float|double) ([^,]+), ([^,\n]+)"
-_DECLARATION = r'(?m)^declare (\w+) @"(__nv_\w+)"\((.*)\).*'
+_DECLARATION = r'(?m)^declare (\S+) @"(__nv_\w+)"\((.*)\).*'
 
 # Numba's built-in target links this file of C++ for the functions of float16, such as hexp.
 FLOAT16_WRAPPERS = "cpp_function_wrappers.cu"
@@ -91,11 +92,11 @@ def _define(declaration: re.Match[str]) -> str:
     arguments = [parameter for parameter in parameters if "*" not in parameter]
 
     name, is_ours, _ = symbol.removeprefix("__nv_").partition("__")
-    if types[0] == "float" and not is_ours:
+    if "float" in types and not is_ours:
         name = name.removesuffix("f")  # expf is exp for a float32
 
     body, results = [], list(_SEVERAL_RESULTS.get(name, [name]))
-    if returned != "void":
+    if returned != _NOTHING:
         body.append(f"%result = {_call(results.pop(0), returned, arguments)}")
     for position, (result, pointer) in enumerate(
         zip(results, parameters[len(arguments) :], strict=True)
@@ -103,7 +104,7 @@ def _define(declaration: re.Match[str]) -> str:
         type_ = pointer.partition("*")[0]
         body.append(f"%r{position} = {_call(result, type_, arguments)}")
         body.append(f"store {type_} %r{position}, {pointer}")
-    body.append("ret void" if returned == "void" else f"ret {returned} %result")
+    body.append(f"ret {returned} {'null' if returned == _NOTHING else '%result'}")
     header = f'define internal {returned} @"{symbol}"({", ".join(parameters)})'
     return "\n".join((f"{header} {{", *body, "}"))
 

@@ -57,6 +57,7 @@ def operations(section):
     return [(form, operation) for form in every_form if (operation := table.find(form)(form))]
 
 
+@pytest.mark.nvidia
 @pytest.mark.thorough
 @pytest.mark.parametrize("section", SECTIONS)
 def test_nvidias_assembler_takes_every_form_with_the_same_operands(section):
