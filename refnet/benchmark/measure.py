@@ -16,7 +16,6 @@ from refnet.benchmark.workloads import (
     MAX_ELEMENTS,
     SUITE,
     Workload,
-    benchmark_of,
     first_of,
     workload,
 )
@@ -65,7 +64,7 @@ def measure(
     )
     on_cpu = timer.place == "cpu"
     implementations = {
-        "refnet": _refnet(work if on_cpu else work.on_device()),
+        "refnet": _refnet(work if on_cpu else work.on_device(timer.kernels)),
         **peers(work, timer, fused),
     }
     # The cuda back end is compared with the cpu one, and the cpu one with itself in float64.
@@ -83,7 +82,7 @@ def measure(
 
         own, fraction, memory = timings.pop("refnet"), None, None
         if timer.copy_bandwidth:
-            fraction = _least_traffic(work, direction) / own.kernel_seconds / timer.copy_bandwidth
+            fraction = work.least_traffic(direction) / own.kernel_seconds / timer.copy_bandwidth
         else:
             # An embedding's indices are tiny, so its memory is measured against its output.
             size = (work.inputs[0] if work.differentiable else work.dy).nbytes
@@ -121,18 +120,6 @@ def _check(what: str, got: np.ndarray, expected: np.ndarray, dtype: str) -> None
     error, largest = np.abs(got - expected).max(), np.abs(expected).max()
     if not error <= TOLERANCES.get(dtype, TOLERANCE) * largest:
         raise WrongResultError(f"{what} is off by {error:.3g}, in values up to {largest:.3g}")
-
-
-def _least_traffic(work: Workload, direction: str) -> int:
-    """The bytes that move if each input is read once and each output written once."""
-    x, y = sum(x.nbytes for x in work.inputs[: work.differentiable]), first_of(work.dy).nbytes
-    params = sum(param.nbytes for param in work.layer.params.values())
-    if direction == "forward":
-        return x + params + y
-    benchmark = benchmark_of(work.spec)
-    read = y + x * benchmark.backward_reads_input(work.layer)
-    read += params * benchmark.backward_reads_params
-    return read + x + params  # the gradients are as large as what they belong to
 
 
 def peak_bytes(call: Call) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from refnet.compiler.availability import compiler_name
+from refnet.cuda.runtime.choice import choose_kernels
 from refnet.cuda.runtime.executor import Executor
 
 Call = Callable[[], Any]
@@ -24,6 +26,8 @@ class Timer:
     """NumPy on the host, where a call is all there is to time."""
 
     place, on_gpu, repeats = "cpu", False, 7
+    kernels: str | None = None
+    compiler: str | None = None
 
     def __init__(self) -> None:
         self.hardware = f"{platform.system()} {platform.machine()}"
@@ -50,8 +54,9 @@ class Timer:
 class DeviceTimer(Timer):
     """One way of timing for every executor, so that a run without a GPU exercises it."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, kernels: str | None = None) -> None:
         super().__init__()
+        self.kernels, self.compiler = choose_kernels(kernels), compiler_name()
         self._executor, self.place, self.on_gpu = executor, executor.name, executor.is_gpu
         self.hardware = executor.device_name() or self.hardware
         self.repeats, size = (20, 2**26) if self.on_gpu else (2, 2**16)
@@ -62,9 +67,12 @@ class DeviceTimer(Timer):
 
     @property
     def description(self) -> str:
-        if not self.on_gpu:
-            return f"The {self.place} on the CPU ({self.hardware}): these are not a GPU's times"
-        return f"GPU ({self.hardware}), which copies {(self.copy_bandwidth or 0) / 1e9:,.0f} GB/s"
+        if self.on_gpu:
+            bandwidth = (self.copy_bandwidth or 0) / 1e9
+            where = f"GPU ({self.hardware}), which copies {bandwidth:,.0f} GB/s"
+        else:
+            where = f"The {self.place} on the CPU ({self.hardware}): these are not a GPU's times"
+        return f"{self.kernels} kernels, compiled by {self.compiler}. {where}"
 
     def time(self, call: Call) -> Timing:
         whole = super().time(call).call_seconds

@@ -50,8 +50,11 @@ SHAPES: dict[str, list[Shape]] = {
 MATRIX_SHAPES = SHAPES | {"cpu": [(1024, 256)], "gpu": [(1024, 1024), (4096, 4096)]}
 
 
-def sweep(label: str, timer: Timer, dtype: str = "float32") -> list[Shape]:
-    if timer.on_gpu and label in FUSED:
+def sweep(
+    label: str, timer: Timer, dtype: str = "float32", kernels: str | None = None
+) -> list[Shape]:
+    """The shapes to time. Only a tuned kernel has the memory for a fused entry's."""
+    if timer.on_gpu and kernels != "plain" and label in FUSED:
         from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores  # It loads Numba.
 
         if has_tensor_cores(as_dtype(dtype)):
@@ -69,13 +72,24 @@ class Workload:
     dy: Any
     differentiable: int  # how many of the inputs, from the first, have a gradient
 
-    def on_device(self) -> "Workload":
+    def on_device(self, kernels: str | None = None) -> "Workload":
         dy = map_outputs(lambda part: None if part is None else to_device(part), self.dy)
         inputs = tuple(map(to_device, self.inputs))
-        return replace(self, layer=self.layer.on("cuda"), inputs=inputs, dy=dy)
+        return replace(self, layer=self.layer.on("cuda", kernels), inputs=inputs, dy=dy)
 
     def part(self, index: Any) -> "Workload":
         return replace(self, inputs=tuple(x[index] for x in self.inputs), dy=self.dy[index])
+
+    def least_traffic(self, direction: str) -> int:
+        """The bytes that move if each input is read once and each output written once."""
+        x, y = sum(x.nbytes for x in self.inputs[: self.differentiable]), first_of(self.dy).nbytes
+        params = sum(param.nbytes for param in self.layer.params.values())
+        if direction == "forward":
+            return x + params + y
+        benchmark = benchmark_of(self.spec)
+        read = y + x * benchmark.backward_reads_input(self.layer)
+        read += params * benchmark.backward_reads_params
+        return read + x + params  # the gradients are as large as what they belong to
 
 
 def first_of(y: Any) -> Any:

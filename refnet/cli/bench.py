@@ -16,7 +16,9 @@ from refnet.cli.terminal import (
     DEFAULT_DTYPE,
     Backend,
     Dtype,
+    KernelsOrBothOption,
     choose_layers,
+    each_of_the_kernels,
     fail,
     parse_shape,
     start_executor,
@@ -36,6 +38,7 @@ def bench(
         Path | None, typer.Option("--json", metavar="FILE", dir_okay=False)
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = DEFAULT_DTYPE,
+    kernels: KernelsOrBothOption = None,
 ) -> None:
     """Check and time each layer, forward and backward, beside the peers installed."""
     layers = choose_layers(layers, (name for name, _ in SUITE.values()))
@@ -49,6 +52,8 @@ def bench(
             check_workload(name, sizes, options)
     except ValueError as error:
         fail(str(error))
+    if kernels and backend == Backend.cpu:
+        fail("--kernels is for the cuda back end, and --backend is cpu")
     if plot:
         check_figure_path(plot)
     if json_file:
@@ -56,16 +61,16 @@ def bench(
 
     timers = [] if backend == Backend.cuda else [Timer()]
     if backend != Backend.cpu:
-        executor = start_executor()
+        executor, chosen = start_executor(), each_of_the_kernels(kernels)
         if not executor.compiles:
-            fail("the simulator cannot time kernels; use --backend cpu, or see `refnet info`")
-        timers.append(DeviceTimer(executor))
+            fail("the simulator cannot time kernels; choose another executor, or --backend cpu")
+        timers += [DeviceTimer(executor, name) for name in chosen]
     runs = []
     for timer in timers:
         jobs = [
             (label, sizes)
             for label in labels
-            for sizes in shapes or sweep(label, timer, str(dtype))
+            for sizes in shapes or sweep(label, timer, str(dtype), timer.kernels)
         ]
         try:
             tracked = with_progress_bar(jobs, timer.place)
@@ -78,7 +83,8 @@ def bench(
 
     if json_file:
         report = [
-            {"executor": t.place, "hardware": t.hardware, "copy_bytes_per_second": t.copy_bandwidth}
+            {"executor": t.place, "kernels": t.kernels, "compiler": t.compiler}
+            | {"hardware": t.hardware, "copy_bytes_per_second": t.copy_bandwidth}
             | {"measurements": list(map(asdict, measurements))}
             for t, measurements in runs
         ]

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from refnet._util.tables import without_escapes
-from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, fail, start_executor
-from refnet.cuda.runtime.executor import Executor
+from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, KernelsOption, fail, usable_kernels
+from refnet.cuda.runtime.choice import describe_run, executor
 from refnet.models.language_model import LanguageModel
 from refnet.models.loading import load_pretrained
 
@@ -28,6 +28,7 @@ def generate(
     ],
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     backend: Annotated[Backend, typer.Option(help="Where to run the model.")] = Backend.cpu,
+    kernels: KernelsOption = None,
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = DEFAULT_DTYPE,
     tokens: Annotated[
         int | None, typer.Option(min=0, help=f"The most tokens to add: {TOKENS}, if they fit.")
@@ -45,7 +46,9 @@ def generate(
         fail("the prompt is empty; give some text to continue")
     if re.search("[\ud800-\udfff]", prompt):  # how Python holds bytes that it could not decode
         fail(f"the prompt is not valid {sys.getfilesystemencoding()} text")
-    executor = start_executor() if backend == Backend.cuda else None
+    if kernels and backend == Backend.cpu:
+        fail("--kernels is for the cuda back end; add --backend cuda")
+    chosen_kernels = usable_kernels(kernels) if backend == Backend.cuda else None
     options: Any = {"temperature": temperature, "top_k": top_k, "seed": seed}
     try:
         loaded = load_pretrained(model, str(dtype))
@@ -59,9 +62,9 @@ def generate(
         fail(str(error))
     except MemoryError:
         fail(f"there is not enough memory for {model!r} in {dtype}")
-    if executor:
-        typer.echo(_about_speed(executor, loaded, tokens), err=True)
-        loaded = loaded.on("cuda")
+    if chosen_kernels:
+        typer.echo(_about_speed(chosen_kernels, loaded, tokens), err=True)
+        loaded = loaded.on("cuda", chosen_kernels)
 
     new_ids = (int(step[0]) for step in loaded.stream([ids], tokens, **options))
     try:
@@ -84,14 +87,15 @@ def _tokens_to_add(asked: int | None, prompt: int, positions: int) -> int:
     return min(TOKENS, room) if asked is None else asked
 
 
-def _about_speed(executor: Executor, model: LanguageModel, tokens: int) -> str:
-    if executor.is_gpu:
-        return "The kernels run on the GPU."
+def _about_speed(kernels: str, model: LanguageModel, tokens: int) -> str:
+    where = f"Running on the {describe_run(kernels)}."
+    if executor() == "gpu":
+        return where
     weights = sum(param.size for param in model.params.values())
     seconds = max(weights * EMULATED_SECONDS_PER_WEIGHT, 1)
-    pace = "about" if executor.compiles else "far more than"
+    pace = "about" if executor() == "emulator" else "far more than"
     return (
-        f"The kernels run on the {executor.name}, which is slow: expect {pace} "
+        f"{where} That is slow: expect {pace} "
         f"{_duration(seconds)} a token, and {_duration(seconds * tokens)} for {tokens}. "
         "A long prompt adds to that. --backend cpu is much faster."
     )

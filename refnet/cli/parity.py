@@ -9,10 +9,14 @@ from refnet._util.progress import with_progress_bar
 from refnet.cli.terminal import (
     DEFAULT_DTYPE,
     Dtype,
+    KernelsOption,
     choose_layers,
+    fail,
     out,
     start_executor,
+    usable_kernels,
 )
+from refnet.cuda.runtime.choice import describe_run
 from refnet.testing import Comparison, check_parity
 from refnet.testing.examples import examples
 from refnet.testing.numerics.passes import OUTPUT
@@ -23,26 +27,29 @@ def parity(
         list[str] | None, typer.Argument(metavar="[LAYER]...", help="Registry names; all if none.")
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = DEFAULT_DTYPE,
+    kernels: KernelsOption = None,
 ) -> None:
     """Judge both back ends against float64, forward and backward. Exits with 1 on a mismatch."""
-    layers = choose_layers(layers, (example.name for example in examples()))
-    executor = start_executor()
-    tiny = not executor.compiles
-    if tiny:
-        out.print("The simulator is slow, so this is a smaller job: the inputs are tiny.")
+    names = choose_layers(layers, (example.name for example in examples()))
+    chosen_kernels, on_simulator = usable_kernels(kernels), not start_executor().compiles
+    chosen = [example for example in examples(tiny=on_simulator) if example.name in names]
+    if too_slow := sorted(set(names) - {example.name for example in chosen}):
+        if layers:
+            fail(f"the simulator is too slow for {', '.join(too_slow)}; choose another executor")
+        out.print(f"The simulator is too slow for {', '.join(too_slow)}, which are left out.")
 
     table = Table("layer", "case", "input", "forward", "backward", box=box.SIMPLE_HEAD)
     reports = []
-    chosen = [example for example in examples(tiny) if example.name in layers]
     for example in with_progress_bar(chosen, "checking"):
         layer, inputs = example.build(str(dtype))
-        reports.append(check_parity(layer, *inputs))
+        reports.append(check_parity(layer, *inputs, kernels=chosen_kernels))
         outputs = [c for c in reports[-1].comparisons if c.name.startswith(OUTPUT)]
         gradients = [c for c in reports[-1].comparisons if c not in outputs]
         shape = "×".join(map(str, next(x.shape for x in inputs if x is not None)))
         table.add_row(example.name, example.note, shape, _verdict(outputs), _verdict(gradients))
 
-    out.print(f"cpu and cuda ({executor.name}) against the float64 reference, in {dtype}")
+    where = describe_run(chosen_kernels)
+    typer.echo(f"cpu and cuda ({where}) against the float64 reference, in {dtype}")
     out.print("Each figure is the worst error as a fraction of what rounding allows.")
     out.print(table)
     failed = [report for report in reports if not report.ok]

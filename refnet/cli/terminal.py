@@ -42,10 +42,17 @@ class Kernels(StrEnum):
     tuned = "tuned"
 
 
-KernelsOption = Annotated[
-    Kernels | None,
-    typer.Option(help="By default the tuned ones, wherever they can be compiled."),
-]
+KERNELS_HELP = "By default the tuned ones, wherever they can be compiled."
+KernelsOption = Annotated[Kernels | None, typer.Option(help=KERNELS_HELP)]
+
+
+class KernelsOrBoth(StrEnum):
+    plain = "plain"
+    tuned = "tuned"
+    both = "both"
+
+
+KernelsOrBothOption = Annotated[KernelsOrBoth | None, typer.Option(help=KERNELS_HELP)]
 
 
 def choose_layers(asked: list[str] | None, available: Iterable[str]) -> list[str]:
@@ -118,3 +125,7 @@ def usable_kernels(wanted: str | None) -> str:
         return choose_kernels(wanted and str(wanted))
     except ExecutorError as error:
         fail(str(error))
+
+
+def each_of_the_kernels(wanted: KernelsOrBoth | None) -> list[str]:
+    return [usable_kernels(one) for one in (Kernels if wanted == "both" else [wanted])]

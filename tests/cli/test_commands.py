@@ -5,16 +5,52 @@ import pytest
 
 import refnet
 from refnet import training
+from refnet.compiler.availability import compiler_name, how_to_install
 from refnet.cuda import executor
-from refnet.cuda.tuned.tanh import tanh_backward
+from refnet.cuda.tanh import tanh_backward
 from tests.helpers import command, plant, python
 
 
-def test_parity_of_chosen_layers():
-    done = command("parity", "relu", "softmax")
+@pytest.mark.parametrize("kernels", ["plain", pytest.param("tuned", marks=pytest.mark.nvidia)])
+def test_parity_of_chosen_layers(kernels, launches):
+    done = command("parity", "relu", "softmax", "--kernels", kernels)
     assert done.exit_code == 0
-    assert f"cpu and cuda ({executor()}) against the float64" in done.output
+    where = f"{executor()}, {kernels} kernels, compiled by {compiler_name()}"
+    assert f"cpu and cuda ({where}) against the float64" in done.output
     assert "3 of 3 cases agree" in done.output
+    are_tuned = {".tuned." in kernel.py_func.__module__ for kernel, *_ in launches}
+    assert are_tuned == {kernels == "tuned"}
+
+
+ASKING_FOR_TUNED = [
+    "parity relu --kernels tuned",
+    "profile relu --kernels both",
+    "bench relu --kernels both",
+    "generate a-model a --backend cuda --kernels tuned",
+]
+
+
+@pytest.mark.base
+@pytest.mark.parametrize("line", ASKING_FOR_TUNED)
+def test_tuned_kernels_without_their_compiler_get_the_command_that_installs_it(line, launches):
+    done = command(*line.split())
+    assert (done.exit_code, done.stdout, launches) == (2, "", [])
+    assert done.stderr.count("\n") == 1
+    assert how_to_install() in done.stderr
+
+
+def test_the_simulator_refuses_what_it_cannot_run():
+    lines = [*ASKING_FOR_TUNED, "parity relu tft"]
+    script = f"""
+from tests.helpers import command
+for line in {lines}:
+    done = command(*line.split())
+    print(done.exit_code, done.stderr.splitlines()[-1])
+"""
+    *tuned, too_slow = python("-c", script, REFNET_EXECUTOR="simulator").stdout.splitlines()
+    assert len(tuned) == len(ASKING_FOR_TUNED)
+    assert all(re.match("2 error: .* the simulator runs only the plain", line) for line in tuned)
+    assert too_slow.startswith("2 error: the simulator is too slow for tft;")
 
 
 def test_parity_exits_with_1_on_a_mismatch(monkeypatch):

@@ -100,9 +100,12 @@ def test_a_terminal_that_lacks_a_character(saved):
 @pytest.mark.thorough(tokens=[0])
 @pytest.mark.parametrize("tokens", [0, 2])
 def test_cuda_names_its_executor_and_its_pace_first(saved, launches, tokens):
-    done = command("generate", saved("ab"), "a", "--backend", "cuda", "--tokens", tokens)
-    pace = "GPU" if executor() == "gpu" else rf"{executor()}, which is slow: .* \d+ s a token"
-    assert re.match(f"The kernels run on the {pace}", done.output)
+    done = command(
+        "generate", saved("ab"), "a", "--backend", "cuda", "--tokens", tokens, "--kernels=plain"
+    )
+    pace = "" if executor() == "gpu" else r" That is slow: .* \d+ s a token"
+    assert re.match(rf"Running on the {executor()}, plain kernels, .*\.{pace}", done.output)
+    assert not any(".tuned." in kernel.py_func.__module__ for kernel, *_ in launches)
     assert (done.stdout, bool(launches)) == (("ab\n", True) if tokens else ("a\n", False))
 
 
@@ -114,6 +117,7 @@ def test_cuda_names_its_executor_and_its_pace_first(saved, launches, tokens):
         (["a" * 9], {}, "the prompt has 9 tokens, and the model has only 8 positions"),
         (["a" * 8], {}, "the prompt has 8 tokens, and the model has only 8 positions"),
         (["a", "--tokens", 8], {}, "--tokens is 8, and the model's 8 positions leave room for 7"),
+        (["a", "--kernels", "plain"], {}, "is for the cuda back end; add --backend cuda"),
         (["a", "--temperature", "inf"], {}, "temperature is inf"),
         (["a"], {"model_type": "\x1b[31m"}, r"model_type is '\x1b[31m'"),
         (["a"], {"n_layer": 2}, "the weights lack"),

@@ -1,17 +1,44 @@
 import json
 import re
+from importlib.util import find_spec
 
 import pytest
 
 from refnet.benchmark.measure import measure
 from refnet.benchmark.timers import Timer
 from refnet.benchmark.workloads import SUITE
+from refnet.compiler.availability import compiler_name
 from refnet.cuda import executor
-from refnet.cuda.tuned.tanh import tanh_backward
+from refnet.cuda.tanh import tanh_backward
 from tests.helpers import command, plant, python
 
 
-def test_profile():
+def test_profile_of_the_plain_kernels():
+    done = command("profile", "relu", "--shape", "4x64", "--kernels", "plain")
+    assert done.exit_code == 0, done.output
+    assert "ReLU() on 4×64 float32, plain kernels" in done.output
+    assert f"read 1,024, written 1,024; compiled by {compiler_name()}" in done.output
+    assert re.search(r"relu\.py:\d+ +1,024 +1,024 +4\.0 .* y\[i\] = ", done.output)
+
+
+@pytest.mark.nvidia
+def test_profile_of_both_side_by_side():
+    """A plain thread reads its row twice, writes y, and rewrites it: 5 passes in place of 2.
+
+    Its neighbours are in other rows, so it uses 4 bytes of each sector of 32.
+    """
+    done = command("profile", "softmax", "--shape", "32,256", "--kernels", "both")
+    assert done.exit_code == 0, done.output
+    assert "on the emulator; compiled by NVVM" in done.output
+    assert re.search("plain forward +tuned forward +plain backward +tuned backward", done.output)
+    for row, plain in (("bytes asked for", 5 / 2), ("sectors touched", 5 / 2 * 32 / 4)):
+        forward = re.search(rf"{row} +(\S+)× +(\S+)×", done.output).groups()
+        assert list(map(float, forward)) == pytest.approx([plain, 1], rel=0.01)
+    assert max(map(len, done.stdout.splitlines())) <= 80
+
+
+@pytest.mark.nvidia
+def test_profile_of_the_tuned_kernels_by_default():
     done = command(
         "profile", "reduction", "--shape", "4x64", "--option", "op=max", "--option", "axis=1"
     )
@@ -34,6 +61,7 @@ def test_profile():
         (["profile", "softmax", "--option", "axis=5"], "axis is 5"),
         (["profile", "softmax", "--option", "axis"], "should be NAME=VALUE"),
         (["bench", "conv"], "there is no layer 'conv'"),
+        (["bench", "--backend", "cpu", "--kernels", "plain"], "is for the cuda back end"),
         (["bench", "--shape", "4"], "should have two sizes"),
         (["bench", "--shape", "100000,100000"], "the limit is"),
         (["bench", "--json", "nowhere/a.json"], "there is no folder"),
@@ -54,9 +82,21 @@ def test_bench_on_both_back_ends_with_a_plot_and_json(tmp_path):
     cpu, cuda = json.loads((tmp_path / "b.json").read_text())
     assert (cpu["executor"], cuda["executor"]) == ("cpu", executor())
     assert [m["direction"] for m in cuda["measurements"]] == ["forward", "backward"] * 2
-    assert {"scipy", "onnx.reference"} <= cpu["measurements"][0]["peers"].keys()
+    peers = cpu["measurements"][0]["peers"]
+    assert ("scipy" in peers, "onnx.reference" in peers) == (True, bool(find_spec("onnx")))
     assert cuda["measurements"][0]["refnet"].keys() == {"call_seconds", "kernel_seconds"}
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.nvidia
+def test_bench_of_both_kernels(tmp_path, launches):
+    options = ["--backend=cuda", "--kernels=both", "--shape=8,64", "--json", tmp_path / "b.json"]
+    done = command("bench", "relu", *options)
+    assert re.findall(r"(\w+) kernels, compiled by NVVM", done.stdout) == ["plain", "tuned"]
+    runs = json.loads((tmp_path / "b.json").read_text())
+    assert [run["kernels"] for run in runs] == ["plain", "tuned"]
+    are_tuned = [".tuned." in kernel.py_func.__module__ for kernel, *_ in launches]
+    assert (are_tuned[0], are_tuned[-1]) == (False, True)
 
 
 @pytest.mark.parametrize("label", SUITE)
