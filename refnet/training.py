@@ -36,14 +36,16 @@ class History:
     tested: int
 
 
-def train(job: Job, device: str, after_step: Callable[[], Any] = lambda: None) -> History:
+def train(
+    job: Job, device: str, after_step: Callable[[], Any] = lambda: None, kernels: str | None = None
+) -> History:
     digits = load_digits()
     layers = Sequential(
         GatedResidualNetwork(64, job.width, job.width, dropout=0.1, affine=True, seed=0),
         Linear(job.width, 10, seed=1),
     )
-    model = layers.astype(job.dtype).on(device)
-    criterion = SoftmaxCrossEntropy().on(device)
+    model = layers.astype(job.dtype).on(device, kernels)
+    criterion = SoftmaxCrossEntropy().on(device, kernels)
     optimizer = Adam(model, lr=job.lr)
 
     losses: list[float] = []

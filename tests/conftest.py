@@ -27,6 +27,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(30_000)
 
 
+# These import the tuned kernels, or NVIDIA's packages, before any mark could leave them out.
+NEED_NVIDIA = ["cuda/tuned", "cuda/interop/test_interop.py", "cuda/runtime/test_numba_dispatch.py"]
+collect_ignore = NEED_NVIDIA if why_no_nvidia_compiler() else []
+
+
 def pytest_collection_modifyitems(config, items):
     """Without REFNET_THOROUGH=1, leave out slow tests, to stay well under eight minutes.
 
@@ -50,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["plain", pytest.param("tuned", marks=pytest.mark.nvidia)])
+def kernels(request):
     return request.param
 
 

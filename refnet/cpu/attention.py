@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from refnet.cpu.arithmetic import scale
-from refnet.cpu.matmul import matmul
 from refnet.cpu.primitives import Array
 from refnet.cpu.softmax import softmax_backward, softmax_forward
 
@@ -36,8 +34,7 @@ def attention_forward(
     weights: (heads, queries, keys). y: (heads, queries, values).
     """
     (heads, queries, _), keys, values = q.shape, k.shape[1], v.shape[2]
-    scores = matmul(scale(_grouped(q, k), factor), k, transpose_b=True)
-    scores = scores.reshape(heads, queries, keys)
+    scores = (factor * _grouped(q, k) @ k.mT).reshape(heads, queries, keys)
 
     visible: Any = np.True_
     if offset is not None:
@@ -51,7 +48,7 @@ def attention_forward(
     weights = softmax_forward(_rows(scores)).reshape(scores.shape)
     if mask is not None or (offset or 0) < 0:  # Softmax gives NaN for a query that sees no key.
         weights = np.where(visible, weights, 0.0)
-    return matmul(_grouped(weights, k), v).reshape(heads, queries, values), (weights,)
+    return (_grouped(weights, k) @ v).reshape(heads, queries, values), (weights,)
 
 
 def visible_keys(query: Any, keys: int, offset: int | None, window: int | None) -> tuple[Any, Any]:
@@ -77,11 +74,11 @@ def attention_backward(
     dy: (heads, queries, values). dq, dk and dv are shaped as q, k and v.
     """
     dy, weights = _grouped(dy, k), _grouped(weights, k)
-    dv = matmul(weights, dy, transpose_a=True)
-    dweights = matmul(dy, v, transpose_b=True)
+    dv = weights.mT @ dy
+    dweights = dy @ v.mT
     dscores = softmax_backward(_rows(dweights), _rows(weights)).reshape(weights.shape)
-    dq = scale(matmul(dscores, k), factor).reshape(q.shape)
-    dk = scale(matmul(dscores, _grouped(q, k), transpose_a=True), factor)
+    dq = (factor * (dscores @ k)).reshape(q.shape)
+    dk = factor * (dscores.mT @ _grouped(q, k))
     return dq, dk, dv
 
 

@@ -45,14 +45,11 @@ def layer_norm_backward(
     cols = x.shape[1]
     mean, residue, rstd = statistics
     x_hat = ((x - mean) - residue) * rstd
-    dx_hat = dy.copy() if weight is None else dy * weight
+    dx_hat = dy if weight is None else dy * weight
 
     via_mean = row_sum(dx_hat) / cols
     via_variance = row_sum(dx_hat * x_hat) / cols
-    dx = dx_hat  # The rest is done in place, as the kernel does it in its registers.
-    dx -= via_mean
-    dx -= x_hat * via_variance
-    dx *= rstd
+    dx = (dx_hat - via_mean - x_hat * via_variance) * rstd
     if weight is None:
         return dx, None, None
 

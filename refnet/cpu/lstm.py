@@ -13,7 +13,6 @@ weight's gradient, is one large product over all the steps (Appleyard, Kočiský
 import numpy as np
 
 from refnet.cpu.linear import linear_backward, linear_forward
-from refnet.cpu.matmul import matmul
 from refnet.cpu.primitives import Array
 from refnet.cpu.sigmoid import sigmoid_backward, sigmoid_forward
 from refnet.cpu.tanh import tanh_backward, tanh_forward
@@ -67,13 +66,13 @@ def lstm_backward(
     for step in reversed(range(steps)):
         dstep, dc = _cell_backward(dy[:, step] + dh, dc, gates[:, step], c_before[:, step])
         dgates[:, step] = dstep
-        dh = matmul(dstep, weight_hh)
+        dh = dstep @ weight_hh
 
     dgates = dgates.reshape(-1, 4 * hidden)
     dx, dweight_ih, dbias = linear_backward(
         dgates, x.reshape(-1, features), weight_ih, has_bias=True
     )
-    dweight_hh = matmul(dgates, h_before.reshape(-1, hidden), transpose_a=True)
+    dweight_hh = dgates.T @ h_before.reshape(-1, hidden)
     assert dbias is not None
     return dx.reshape(x.shape), dh, dc, dweight_ih, dweight_hh, dbias, dbias.copy()
 

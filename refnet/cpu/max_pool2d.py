@@ -22,7 +22,6 @@ def max_pool2d_forward(x: Array, rows: Windows, cols: Windows) -> tuple[Array, t
     argmax = np.zeros(y.shape, np.min_scalar_type(rows.size * cols.size - 1))
     taps = list(product(rows.taps(), cols.taps()))
     # The taps are taken from last to first, so a value wins if it equals the best so far.
-    # The kernel goes the other way, and starts its argmax at the first tap that is on the image.
     for (i, out_rows, in_rows), (j, out_cols, in_cols) in reversed(taps):
         value, best = x[:, in_rows, in_cols], y[:, out_rows, out_cols]
         wins = ~((value < best) | np.isnan(best))

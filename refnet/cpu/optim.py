@@ -45,14 +45,13 @@ def adam_step(
     decoupled, it shrinks the weight directly. That is AdamW (Loshchilov and Hutter, 2019).
     A weight whose `square` has overflowed becomes NaN, and does not silently stop learning.
     """
-    rates = (1 - betas[0], 1 - betas[1])
     corrections = (1 - betas[0] ** step, 1 - betas[1] ** step)
     if decoupled:
         weight = (1 - lr * weight_decay) * weight
     elif weight_decay:
         grad = grad + weight_decay * weight
-    mean = betas[0] * mean + rates[0] * grad
-    square = betas[1] * square + rates[1] * grad * grad
+    mean = betas[0] * mean + (1 - betas[0]) * grad
+    square = betas[1] * square + (1 - betas[1]) * grad * grad
     root = np.sqrt(nan_if_infinite(square)) / corrections[1] ** 0.5
     direction = (mean / corrections[0]) / (root + eps)
     return weight - lr * direction, mean, square

@@ -13,7 +13,7 @@ from refnet.cuda.arrange import concatenate, split
 from refnet.cuda.grid import Array, cover, launch
 from refnet.cuda.linear import linear_backward, linear_forward
 from refnet.cuda.matmul import matmul
-from refnet.cuda.runtime.arrays import DeviceArray, empty_like
+from refnet.cuda.runtime.arrays import DeviceArray, empty, empty_like
 from refnet.cuda.sigmoid import sigmoid, sigmoid_derivative
 from refnet.cuda.tanh import tanh_derivative
 

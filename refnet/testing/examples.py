@@ -7,7 +7,7 @@ from refnet.testing.spec import Example
 
 
 def examples(tiny: bool = False) -> list[Example]:
-    """With `tiny`, only the layers and sizes that the simulator can manage."""
+    """With `tiny`, only small inputs, and no layer that takes hundreds of launches."""
     rows, cols = (3, 12) if tiny else (37, 300)
     return [
         replace(example, name=spec.name)

@@ -136,7 +136,7 @@ class Spec:
     parameter_count: Callable[[Any], float] = lambda options: 0
     # Roughly how many square matrices a forward pass multiplies its input by.
     matrix_products: int = 0
-    # Whether a pass takes hundreds of launches at any size, which is too slow for the simulator.
+    # Whether a pass takes hundreds of launches at any size, which `tiny` examples leave out.
     many_launches: bool = False
     # Whether it drops each element with probability `layer.p`. Other libraries draw other masks,
     # so their results are judged on the mask's properties.

@@ -1,8 +1,9 @@
-"""cpu/ and cuda/tuned/ are there to be read side by side, and the kernels compute for themselves.
+"""cpu/, cuda/ and cuda/tuned/ are read side by side, and the kernels compute for themselves.
 
 Each check is also run on planted faults, to show that it can fail.
 """
 
+import ast
 import importlib
 import inspect
 from dataclasses import dataclass
@@ -11,65 +12,92 @@ import numpy as np
 import pytest
 
 import refnet
-from refnet import cpu
 from refnet._util.dtypes import is_float_type
-from refnet.core.backends import CUDA
+from refnet.core.backends import backend_named
 from refnet.cpu import flash_attention
 from refnet.cpu.attention import attention_forward
 from refnet.cpu.matmul import matmul
 from refnet.cpu.tanh import tanh_forward
-from refnet.cuda import DeviceArray, to_device, tuned
+from refnet.cuda import DeviceArray, to_device
+from refnet.cuda import tanh as plain_tanh
 from refnet.cuda.runtime.arrays import empty_like
 from refnet.cuda.runtime.choice import current_executor
-from refnet.cuda.tuned import tanh as cuda_tanh
-from refnet.cuda.tuned.device.elementwise import apply_forward
-from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
 from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
+# The files of refnet/cpu that export something. The others hold helpers.
+OPERATIONS = [
+    path.stem
+    for path in (ROOT / "refnet" / "cpu").glob("*.py")
+    if "__all__" in path.read_text("utf-8")
+]
+PLAIN_FILES = sorted((ROOT / "refnet" / "cuda").glob("[a-z]*.py"))
 
-def outline(package):
-    """The arguments and docstring of each exported function, by file and name."""
+
+def outline(package, describe):
+    """`describe` of each exported function, by file and name."""
     found = {}
-    for path in (ROOT / package.__name__.replace(".", "/")).glob("[a-z]*.py"):
-        if path.stem in ("primitives", "moments", "convert", "sorting"):  # These hold helpers.
-            continue
-        module = importlib.import_module(f"{package.__name__}.{path.stem}")
+    for file in OPERATIONS:
+        module = importlib.import_module(f"{package}.{file}")
         for name in module.__all__:
             function = getattr(module, name)
             assert function.__module__ == module.__name__, f"{name} is defined elsewhere"
-            parameters = inspect.signature(function).parameters.values()
-            arguments = [(p.name, p.kind, p.default) for p in parameters]
-            found[path.stem, name] = (arguments, function.__doc__)
+            found[file, name] = describe(function)
     return found
 
 
-def test_the_same_files_functions_arguments_and_formulas():
-    assert outline(cpu) == outline(tuned)
+def arguments(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
-def posing_as_tanh_forward(function, doc=tanh_forward.__doc__):
-    function.__module__, function.__doc__ = cuda_tanh.__name__, doc
+def test_the_same_files_functions_and_arguments(kernels):
+    package = {"plain": "refnet.cuda", "tuned": "refnet.cuda.tuned"}[kernels]
+    assert outline("refnet.cpu", arguments) == outline(package, arguments)
+
+
+@pytest.mark.nvidia
+def test_the_tuned_functions_repeat_the_formulas():
+    assert outline("refnet.cpu", inspect.getdoc) == outline("refnet.cuda.tuned", inspect.getdoc)
+
+
+def posing_as_tanh_forward(function):
+    function.__module__ = plain_tanh.__name__
     return function
 
 
 @pytest.mark.parametrize(
     ("target", "value"),
     [
-        ("cuda.tuned.tanh.__all__", ["tanh_forward"]),
+        ("cuda.tanh.__all__", ["tanh_forward"]),
         ("cpu.tanh.__all__", ["tanh_forward"]),
-        ("cuda.tuned.tanh.tanh_forward", tanh_forward),
-        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda v: v)),
-        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda x=None: x)),
-        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda *, x: x)),
-        ("cuda.tuned.tanh.tanh_forward", posing_as_tanh_forward(lambda x: x, doc="y = x.")),
+        ("cuda.tanh.tanh_forward", tanh_forward),
+        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda v: v)),
+        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda x=None: x)),
+        ("cuda.tanh.tanh_forward", posing_as_tanh_forward(lambda *, x: x)),
     ],
-    ids=["not in cuda", "not in cpu", "re-exported", "argument", "default", "kind", "formula"],
+    ids=["not in cuda", "not in cpu", "re-exported", "argument", "default", "kind"],
 )
 def test_twins_that_differ_are_noticed(target, value, monkeypatch):
     monkeypatch.setattr(f"refnet.{target}", value)
     with pytest.raises(AssertionError):
-        test_the_same_files_functions_arguments_and_formulas()
+        test_the_same_files_functions_and_arguments("plain")
+
+
+def beyond_week_two(source):
+    """What a file uses of `cuda` besides `jit` and `grid`, and its kernels inside factories."""
+    tree = ast.parse(source)
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    used = {node.attr for node in attributes if ast.unparse(node.value) == "cuda"}
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    nested = {f.name for f in functions if f.decorator_list and f not in tree.body}
+    return (used - {"jit", "grid"}) | nested
+
+
+def test_plain_kernels_use_no_shared_memory_shuffle_atomic_or_factory():
+    found = {path.name: beyond_week_two(path.read_text("utf-8")) for path in PLAIN_FILES}
+    assert {name: used for name, used in found.items() if used} == {}
+    source = "def make():\n    @cuda.jit\n    def f(x):\n        cuda.atomic.add(x, 0, 1)"
+    assert beyond_week_two(source) == {"atomic", "f"}
 
 
 @dataclass
@@ -80,6 +108,12 @@ class EmptyBuffer:
     uploaded: bool = False
     seen_by_a_kernel: bool = False
 
+    def __getitem__(self, _):
+        """A view is the buffer itself."""
+        return self
+
+    reshape = view = __getitem__
+
 
 def leaves(tree):
     if isinstance(tree, tuple | list):
@@ -88,12 +122,13 @@ def leaves(tree):
 
 
 @pytest.fixture
-def checked_functions(monkeypatch):
+def checked_functions(kernels, monkeypatch):
     """Run the cuda back end on empty buffers, and check where each function's results came from.
 
     This is the set of the names of the functions that have been checked so far.
     """
-    names, uploads, real_run = set(), [], CUDA.run
+    backend = backend_named("cuda", kernels)
+    names, uploads, real_run = set(), [], backend.run
 
     def upload(host):
         uploads.append(host.shape)
@@ -110,7 +145,8 @@ def checked_functions(monkeypatch):
     def run(function, *args, **options):
         uploads.clear()
         results = real_run(function, *args, **options)
-        assert not uploads, "values came from the host"
+        # The rotary embedding's frequencies are an option, which is given on the host.
+        assert len(uploads) == sum(isinstance(x, np.ndarray) for x in args), "came from the host"
         for result in leaves(results):
             assert isinstance(result, DeviceArray), "a result is on the host"
             assert result._buffer.seen_by_a_kernel, "no kernel was given a result to fill"
@@ -120,13 +156,13 @@ def checked_functions(monkeypatch):
     monkeypatch.setattr(current_executor(), "allocate", lambda _, dtype: (EmptyBuffer(dtype), None))
     for method in (upload, download, launch):
         monkeypatch.setattr(current_executor(), method.__name__, method)
-    monkeypatch.setitem(vars(CUDA), "run", run)
+    monkeypatch.setitem(vars(backend), "run", run)
     return names
 
 
-def train_one_step(layer, *inputs):
+def train_one_step(kernels, layer, *inputs):
     """Labels stay on the host, where they can be validated without reading the device."""
-    layer = layer.on("cuda")
+    layer = layer.on("cuda", kernels)
     inputs = [to_device(x) if is_float_type(np.asarray(x).dtype) else x for x in inputs]
     y, cache = layer.forward(*inputs, train=True)
     dinputs, grads = layer.backward(y, cache)
@@ -137,26 +173,30 @@ def train_one_step(layer, *inputs):
         refnet.Adam(layer).step(grads)
 
 
-def test_every_cuda_function_computes_in_kernels_alone(dtype, checked_functions):
+def test_every_cuda_function_computes_in_kernels_alone(dtype, kernels, checked_functions):
     for example in examples():
         layer, inputs = example.build(dtype.name)
-        train_one_step(layer, *inputs)
+        train_one_step(kernels, layer, *inputs)
     square = to_device(np.ones((2, 2), dtype))
     # The layers reach these two only through other functions.
-    CUDA.run(matmul, square, square)
+    run = backend_named("cuda", kernels).run
+    run(matmul, square, square)
     no_offset_window_or_mask = [None] * 4
-    CUDA.run(attention_forward, *[square.reshape(1, 2, 2)] * 3, 1.0, *no_offset_window_or_mask)
-    if has_tensor_cores(dtype):  # Narrow heads take flash attention, and wide ones the formula.
-        train_one_step(refnet.Attention(), *[np.ones((2, 129), dtype)] * 3)
-    unused = set() if has_tensor_cores(dtype) else set(flash_attention.__all__)
-    assert checked_functions == {name for _, name in outline(cpu)} - unused
+    run(attention_forward, *[square.reshape(1, 2, 2)] * 3, 1.0, *no_offset_window_or_mask)
+    uses_flash_attention = kernels == "tuned" and dtype.itemsize == 2
+    if uses_flash_attention:  # Narrow heads take flash attention, and wide ones the formula.
+        train_one_step(kernels, refnet.Attention(), *[np.ones((2, 129), dtype)] * 3)
+    unused = set() if uses_flash_attention else set(flash_attention.__all__)
+    assert checked_functions == {name for _, name in outline("refnet.cpu", arguments)} - unused
 
 
 def after_a_launch(compute):
     """A fault that launches the right kernel, and then returns something else."""
 
-    def faulty(formula, x):
-        apply_forward(formula, x)
+    real = plain_tanh.tanh_forward
+
+    def faulty(x):
+        real(x)
         return compute(x)
 
     return faulty
@@ -167,16 +207,17 @@ def after_a_launch(compute):
     [
         (lambda x: to_device(tanh_forward(np.asarray(x))), "read on the host"),
         (lambda x: to_device(np.tanh(np.asarray(x))), "read on the host"),
-        (lambda x: DeviceArray(np.tanh(x._buffer), x.shape), "EmptyBuffer"),
+        (lambda x: DeviceArray(np.tanh(x._buffer), x.shape), "tanh|EmptyBuffer"),
         (lambda x: to_device(np.ones(x.shape, x.dtype)), "came from the host"),
         (lambda x: np.ones(x.shape, x.dtype), "is on the host"),
         (empty_like, "no kernel"),
     ],
     ids=["refnet.cpu", "NumPy", "the emulator's memory", "upload", "host array", "never written"],
 )
-def test_computing_on_the_host_is_noticed(fault, message, checked_functions, monkeypatch):
+@pytest.mark.parametrize("kernels", ["plain"])
+def test_computing_on_the_host_is_noticed(fault, message, kernels, checked_functions, monkeypatch):
     x = np.ones(3, np.float32)
-    train_one_step(refnet.Tanh(), x)
-    monkeypatch.setattr(cuda_tanh, "apply_forward", after_a_launch(fault))
+    train_one_step(kernels, refnet.Tanh(), x)
+    monkeypatch.setattr("refnet.core.backends._twin_in", lambda *_: after_a_launch(fault))
     with pytest.raises((AssertionError, TypeError), match=message):
-        train_one_step(refnet.Tanh(), x)
+        train_one_step(kernels, refnet.Tanh(), x)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import refnet
+from refnet.core.backends import backend_named
 from refnet.cpu import chunked_attention
 from refnet.cuda.runtime.choice import current_executor
 from tests.helpers import assert_close, f32, item, run
@@ -166,7 +167,7 @@ def by_the_formula(q, k, v, visible):
 def test_chunks_give_the_formula_and_a_call_gives_the_same_bits(
     offset, window, mask_shape, device, rng, monkeypatch
 ):
-    folder = "cpu" if device == "cpu" else "cuda.tuned"
+    folder = {None: "cpu", "plain": "cuda", "tuned": "cuda.tuned"}[backend_named(device).kernels]
     monkeypatch.setattr(f"refnet.{folder}.chunked_attention.CHUNK", 4)
     q, k, v = (f32(rng.normal(size=shape)) for shape in [(4, 9, 3), (2, 7, 3), (2, 7, 5)])
     mask = None if mask_shape is None else rng.random(mask_shape) < 0.7

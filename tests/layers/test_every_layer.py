@@ -72,9 +72,9 @@ def other_values(x):
 
 @pytest.mark.parametrize("example", examples(), ids=name_of)
 @pytest.mark.thorough(dtype=["float32"])
-def test_parity(example, dtype):
+def test_parity(example, dtype, kernels):
     layer, inputs = example.build(dtype)
-    report = check_parity(layer, *inputs)
+    report = check_parity(layer, *inputs, kernels=kernels)
     report.assert_ok()
     assert all(np.isfinite(comparison.expected) for comparison in report.comparisons)
 

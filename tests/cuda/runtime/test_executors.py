@@ -1,5 +1,7 @@
 """The choice of executor. Numba fixes its mode on import, so each test has its own process."""
 
+import re
+
 import pytest
 
 from refnet.cuda import executor
@@ -17,7 +19,7 @@ NO_COMPILER = "import sys; sys.modules['numba_cuda'] = None; "
         ("from numba import cuda; ", NO_GPU, "emulator"),
         ("", {"NUMBA_ENABLE_CUDASIM": "1"}, "simulator"),
         ("import numba; ", {"REFNET_EXECUTOR": "simulator"}, "simulator"),
-        (NO_COMPILER, {}, "simulator"),
+        (NO_COMPILER, {}, "emulator"),
     ],
 )
 @pytest.mark.thorough
@@ -32,35 +34,63 @@ def test_the_first_available_is_chosen_and_announced_once(prelude, environment, 
 @pytest.mark.parametrize(
     ("prelude", "environment", "message"),
     [
-        ("", {"REFNET_EXECUTOR": "gpu", **NO_GPU}, "no NVIDIA GPU"),
+        ("", {"REFNET_EXECUTOR": "gpu", **NO_GPU}, "no NVIDIA GPU|not installed"),
         ("", {"REFNET_EXECUTOR": "tpu"}, "is 'tpu'; expected gpu, emulator or simulator"),
         ("", {"REFNET_EXECUTOR": "emulator", "NUMBA_ENABLE_CUDASIM": "1"}, "in simulator mode"),
-        (NO_COMPILER, {"REFNET_EXECUTOR": "emulator"}, 'pip install ".[cu13]"'),
+        (NO_COMPILER, {"REFNET_EXECUTOR": "gpu"}, r'pip install ".\[cu13\]"'),
         ("from numba import cuda; ", {"REFNET_EXECUTOR": "simulator"}, "Move the line"),
     ],
 )
 def test_a_forced_executor_fails_rather_than_fall_back(prelude, environment, message):
     done = python("-c", prelude + CHOOSE, **environment)
     assert (done.returncode, done.stdout) == (1, "")
-    assert message in done.stderr
+    assert re.search(message, done.stderr)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("dtype", "prelude"),
-    [("float32", NO_COMPILER), ("float16", ""), ("bfloat16", NO_COMPILER), ("float64", "")],
+    ("prelude", "environment", "message"),
+    [
+        (NO_COMPILER, {}, 'pip install ".[cu13]"'),
+        ("", {"REFNET_EXECUTOR": "simulator"}, "the simulator runs only the plain ones"),
+    ],
 )
+def test_tuned_kernels_are_refused_where_they_cannot_run(prelude, environment, message):
+    script = "import refnet; print(refnet.ReLU().on('cuda').backend.kernels); "
+    done = python("-c", f"{prelude}{script}refnet.ReLU().on('cuda', 'tuned')", **environment)
+    assert (done.returncode, done.stdout) == (1, "plain\n")
+    assert message in done.stderr.splitlines()[-1]
+
+
 @pytest.mark.thorough
-def test_every_layer_on_the_simulator(dtype, prelude):
-    """Without the compiler it is Numba's own simulator, and with it numba-cuda's."""
-    script = f"{prelude}from refnet.cli import app; app(['parity', '--dtype', '{dtype}'])"
-    done = python("-c", script, REFNET_EXECUTOR="simulator")
+def test_every_layer_on_the_simulator():
+    """In 16 bits, so that the kernels which convert run as well."""
+    done = python("-m", "refnet", "parity", "--dtype", "bfloat16", REFNET_EXECUTOR="simulator")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "smaller job" in done.stdout
-    assert f"cuda (simulator) against the float64 reference, in {dtype}" in done.stdout
+    assert "cuda (simulator, plain kernels)" in done.stdout
 
 
 @pytest.mark.thorough
-def test_barriers_infinities_and_optimizers_on_the_simulator():
+def test_a_breakpoint_stops_in_a_kernel_on_the_simulator():
+    script = """
+import sys, numpy as np, refnet
+cuda, launch = refnet.cuda.kernel_tools()
+sys.breakpointhook = lambda: print(sys._getframe(1).f_locals["total"])
+
+@cuda.jit
+def kernel(x):
+    total = x[cuda.grid(1)] + 1
+    if cuda.grid(1) == 2:
+        breakpoint()
+
+launch(kernel)[1, 4](np.arange(4.0))
+"""
+    done = python("-c", script, REFNET_EXECUTOR="simulator")
+    assert done.stdout == "3.0\n", done.stderr
+
+
+@pytest.mark.thorough
+def test_infinities_and_optimizers_on_the_simulator():
     script = """
 import numpy as np, refnet
 from refnet.testing import check_parity

@@ -77,7 +77,7 @@ print(tries, sorted(moments), signal.getsignal(signal.SIGINT) is signal.default_
     [
         ("numba.np.ufunc refnet.emulator.ptx.parser numba.cuda.cpython.listobj", "emulator"),
         ("numba.cuda.dispatcher refnet.cuda.language os.rename", "emulator"),
-        ("numba.cuda.simulator.kernelapi refnet.cuda.language.simulator", "simulator"),
+        ("numba.cuda.simulator.kernelapi refnet.cuda.grid", "simulator"),
     ],
 )
 @pytest.mark.thorough
