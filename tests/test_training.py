@@ -18,9 +18,9 @@ def test_a_quarter_of_each_digit_is_held_out():
     assert (images.min(), images.max(), images.dtype) == (0, 1, np.float32)
 
 
-def test_both_back_ends_take_the_same_steps():
+def test_both_back_ends_take_the_same_steps(kernels):
     job = replace(training.FULL_JOB, steps=5)
-    cpu, cuda = training.train(job, "cpu"), training.train(job, "cuda")
+    cpu, cuda = training.train(job, "cpu"), training.train(job, "cuda", kernels=kernels)
     assert_close(cuda.losses, cpu.losses)
     assert cpu.losses[-1] < cpu.losses[0]
     for layer, norms in cpu.gradient_norms.items():

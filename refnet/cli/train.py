@@ -9,7 +9,16 @@ import typer
 from refnet import training
 from refnet._util.progress import progress_bar
 from refnet.cli.outputs import check_figure_path, write_figure
-from refnet.cli.terminal import DEFAULT_DTYPE, Backend, Dtype, start_executor
+from refnet.cli.terminal import (
+    DEFAULT_DTYPE,
+    Backend,
+    Dtype,
+    KernelsOption,
+    fail,
+    start_executor,
+    usable_kernels,
+)
+from refnet.cuda.runtime.choice import describe_run
 
 
 def train(
@@ -19,16 +28,20 @@ def train(
         typer.Option(metavar="FILE", dir_okay=False, help="Where to draw losses and gradients."),
     ] = Path("training.png"),
     dtype: Annotated[Dtype, typer.Option(help="How the arrays are stored.")] = DEFAULT_DTYPE,
+    kernels: KernelsOption = None,
 ) -> None:
     """Train a gated residual network on handwritten digits, the same way on each back end."""
     check_figure_path(plot)
-    runs = {}
+    if kernels and backend == Backend.cpu:
+        fail("--kernels needs the cuda back end, and --backend is cpu")
+    runs: dict[str, tuple[str, str | None]] = {}  # the device and the kernels, by the run's name
     job = training.FULL_JOB
     if backend != Backend.cuda:
-        runs["cpu"] = "cpu"
+        runs["cpu"] = "cpu", None
     if backend != Backend.cpu:
-        executor = start_executor()
-        runs[f"cuda ({executor.name})"] = "cuda"
+        executor, chosen = start_executor(), usable_kernels(kernels)
+        runs[f"cuda ({executor.name})"] = "cuda", chosen
+        typer.echo(f"The cuda back end: {describe_run(chosen)}.")
         if not executor.compiles:
             job = training.SMALL_JOB
             typer.echo("The simulator is slow, so this is a smaller job, with a lower accuracy.")
@@ -37,9 +50,10 @@ def train(
 
     histories = {}
     with progress_bar() as progress:
-        for name, device in runs.items():
+        for name, (device, its_kernels) in runs.items():
             task = progress.add_task(name, total=job.steps)
-            histories[name] = training.train(job, device, partial(progress.advance, task))
+            after_step = partial(progress.advance, task)
+            histories[name] = training.train(job, device, after_step, its_kernels)
 
     for name, history in histories.items():
         typer.echo(
