@@ -50,7 +50,7 @@ class Address:
             self.offset = (integer(match[2] or "0") + 2**63) % 2**64 - 2**63
 
     def of_running(self, lanes: Lanes) -> np.ndarray:
-        addresses = self._base(lanes) + self.offset
+        addresses = self._base(lanes) + self.offset if self.offset else self._base(lanes)
         if self._narrow:
             addresses = addresses.view(U32).astype(np.int64)
         return lanes.of_running(addresses)
@@ -63,17 +63,25 @@ def read(
     lanes: Lanes, accesses: list[Access], instruction: Instruction
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The items, of shape (count, lanes), and the sanitizer's record of any that are undefined."""
+    if len(accesses) == 1:
+        return _read_one(lanes, accesses[0], instruction)
     shape = accesses[0].count, sum(len(access.lanes) for access in accesses)
     values, causes = np.empty(shape, accesses[0].dtype), None
     for access in accesses:
-        check_space(access, instruction)
-        found = lanes.sanitizer.check_read(access, instruction) if lanes.sanitizer else None
+        values[:, access.which], found = _read_one(lanes, access, instruction)
         if found is not None:
             causes = np.zeros(shape, np.int64) if causes is None else causes
             causes[:, access.which] = found
-        count(lanes, access, instruction)
-        values[:, access.which] = access.region.view(access.dtype).take(access.index)
     return values, causes
+
+
+def _read_one(
+    lanes: Lanes, access: Access, instruction: Instruction
+) -> tuple[np.ndarray, np.ndarray | None]:
+    check_space(access, instruction)
+    causes = lanes.sanitizer.check_read(access, instruction) if lanes.sanitizer else None
+    count(lanes, access, instruction)
+    return access.region.view(access.dtype).take(access.index), causes
 
 
 def write(

@@ -166,7 +166,8 @@ def _blocks_at_once(program: Program, block: Dim3, dynamic_bytes: int) -> int:
 def _add_variables(kernel: CompiledKernel, parameters: list[bytes], memory: Memory) -> None:
     contents = dict(kernel.variables)
     for parameter, value in zip(kernel.program.parameters, parameters, strict=True):
-        contents[parameter.name] = np.frombuffer(value.ljust(parameter.size, b"\0"), np.uint8)
+        if parameter.name in kernel.program.used_names:  # Most of an array's fields are not.
+            contents[parameter.name] = np.frombuffer(value.ljust(parameter.size, b"\0"), np.uint8)
     for symbol, data in contents.items():
         variable = kernel.program.variables[symbol]
         if variable.space == "const":

@@ -124,25 +124,29 @@ class Memory:
 
     def add_argument(self, name: str, array: np.ndarray) -> int:
         """Make a NumPy array's own memory addressable, and give its first element's address."""
-        low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
-        corner = tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)
-        data = as_strided(array[(*corner, ...)].reshape(-1).view(np.uint8), (high - low,), (1,))
+        first = low = array.ctypes.data
+        if array.flags.c_contiguous:
+            data = np.asarray(array).reshape(-1).view(np.uint8)
+        else:
+            low, high = byte_bounds(array)
+            corner = tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)
+            data = as_strided(array[corner].reshape(-1).view(np.uint8), (high - low,), (1,))
 
         # A GPU's allocations are aligned to 256 bytes, and a view keeps its place in one.
         owner = array.base if isinstance(array.base, np.ndarray) else array
         if owner.base is not None and (allocation := _device_array_at(low)) is not None:
             owner = allocation  # it came by way of another library
-        into_owner = low - byte_bounds(owner)[0]
+        into_owner = low - (owner.ctypes.data if owner.flags.forc else byte_bounds(owner)[0])
         unwritten, _ = _unwritten.get(id(owner), (None, None))
         if unwritten is not None:
-            unwritten = unwritten[into_owner:][: high - low]
+            unwritten = unwritten[into_owner:][: len(data)]
 
         window = _FIRST_ARGUMENT_WINDOW + len(self.arguments) * WIDE_WINDOW
         start = window + WIDE_WINDOW // 2 + into_owner % 256
-        region = Region(name, "global", start, high - low, data, unwritten, None, array.itemsize)
+        region = Region(name, "global", start, len(data), data, unwritten, None, array.itemsize)
         self._regions[window] = region
         self.arguments.append(region)
-        return start + array.ctypes.data - low
+        return start + first - low
 
     def add_variable(self, name: str, space: str, address: int, data: np.ndarray) -> None:
         """A variable of which there is one copy for all threads."""
@@ -175,21 +179,29 @@ class Memory:
         accesses, width = [], dtype.itemsize * count
         which: slice | np.ndarray = slice(None)
         while True:
-            first = int(addresses[which][0])
-            region, origin, low, high = self._find(verb, first, lanes[which][0])
-            offsets, rest = addresses[which] - origin, None
-            # Seen as unsigned, a negative offset is too large as well.
-            if int(offsets.view(np.uint64).max()) + width > region.size:
-                here = (addresses[which] >= low) & (addresses[which] <= high)
+            own, own_lanes = addresses[which], lanes[which]
+            region, origin, low, high = self._find(verb, own.item(0), own_lanes.item(0))
+            offsets, rest = own - origin, None
+            # One pass usually settles both the bounds and the alignment, since no offset exceeds
+            # the OR of them all. Seen as unsigned, a negative offset is too large as well.
+            unsigned, limit = offsets.view(np.uint64), region.size - width
+            bits = int(np.bitwise_or.reduce(unsigned))
+            if bits > limit and int(np.maximum.reduce(unsigned)) > limit:
+                here = (own >= low) & (own <= high)
                 positions = np.arange(len(lanes))[which]
                 which, offsets, rest = positions[here], offsets[here], positions[~here]
-                _check_bounds(verb, region, offsets, lanes[which], dtype, width)
-            _check_rules(verb, region, offsets, lanes[which], dtype, alignment or width)
+                own_lanes = lanes[which]
+                _check_bounds(verb, region, offsets, own_lanes, dtype, width)
+            if (bits | region.start) % (alignment or width):
+                _check_alignment(verb, region, offsets, own_lanes, dtype, alignment or width)
+            if verb != "reads" and not region.data.flags.writeable:
+                raise Fault(f"{verb} {region.name}, which is read-only", own_lanes[0])
 
             starts = region.copy_starts
-            in_data = offsets if starts is None else offsets + starts[lanes[which]]
-            index = (in_data >> (dtype.itemsize.bit_length() - 1)) + _ITEMS[:count]
-            accesses.append(Access(verb, region, dtype, count, lanes[which], which, offsets, index))
+            in_data = offsets if starts is None else offsets + starts[own_lanes]
+            first_items = in_data >> (dtype.itemsize.bit_length() - 1)
+            index = first_items[None] if count == 1 else first_items + _ITEMS[:count]
+            accesses.append(Access(verb, region, dtype, count, own_lanes, which, offsets, index))
             if rest is None or not len(rest):
                 return accesses
             which = rest
@@ -232,14 +244,11 @@ def _check_bounds(
         raise Fault(f"{verb} out of bounds: {element}, which has {length}", lanes[culprit])
 
 
-def _check_rules(
+def _check_alignment(
     verb: str, region: Region, offsets: np.ndarray, lanes: np.ndarray, dtype: np.dtype, width: int
 ) -> None:
-    if (int(np.bitwise_or.reduce(offsets)) | region.start) % width:
-        misaligned = (offsets + region.start) % width != 0
-        if misaligned.any():
-            culprit = np.argmax(misaligned)
-            element = region.element(offsets[culprit], dtype.itemsize)
-            raise Fault(f"{verb} {width} bytes at {element}, which is misaligned", lanes[culprit])
-    if verb != "reads" and not region.data.flags.writeable:
-        raise Fault(f"{verb} {region.name}, which is read-only", lanes[0])
+    misaligned = (offsets + region.start) % width != 0
+    if misaligned.any():
+        culprit = np.argmax(misaligned)
+        element = region.element(offsets[culprit], dtype.itemsize)
+        raise Fault(f"{verb} {width} bytes at {element}, which is misaligned", lanes[culprit])

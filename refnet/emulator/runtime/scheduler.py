@@ -19,6 +19,8 @@ from refnet.emulator.runtime.lanes import Lanes, lane_bits
 
 Groups = dict[int, np.ndarray]  # the lanes that are at each basic block, by its program counter
 
+_ALWAYS = np.array([True])
+
 
 class Scheduler:
     def __init__(self, blocks: dict[int, BasicBlock], lanes: Lanes) -> None:
@@ -52,8 +54,12 @@ class Scheduler:
         """Send the lanes that have executed a block on to the next ones."""
         if not block.branches:
             return self._enqueue(mask, block.fallthrough)
-        taken = mask if block.condition is None else mask & block.condition(self._lanes)
-        count = int(np.count_nonzero(taken))
+        holds = _ALWAYS if block.condition is None else block.condition(self._lanes)
+        if len(holds) == 1:  # All lanes agree, as they do on a loop over an array's axis.
+            taken, count = mask, len(self._lanes.running) if holds[0] else 0
+        else:
+            taken = mask & holds
+            count = int(np.count_nonzero(taken))
         if count < len(self._lanes.running):
             self._enqueue(mask & ~taken if count else mask, block.fallthrough)
         else:

@@ -32,10 +32,11 @@ def in_flow_order(ptx: str) -> str:
 def _reordered(body: str) -> str:
     blocks = _read(body)
     order = list(_flow_order(blocks, next(iter(blocks)), set(blocks)))
+    exits = {label for label, block in blocks.items() if _only_returns(block)}
     return "".join(
         f"{line}\n"
         for label, following in zip(order, [*order[1:], None], strict=True)
-        for line in (f"{label}:", *blocks[label].lines, *_branches(blocks[label], following))
+        for line in (f"{label}:", *blocks[label].lines, *_branches(blocks[label], following, exits))
     )
 
 
@@ -98,13 +99,25 @@ def _postorder(blocks: dict[str, _Block], start: str, region: set[str]) -> list[
     return order
 
 
-def _branches(block: _Block, following: str | None) -> Iterator[str]:
-    """Only those that are needed, given which block comes next."""
+def _only_returns(block: _Block) -> bool:
+    return [line.strip() for line in block.lines if not _NO_CODE.match(line)] == ["ret;"]
+
+
+def _branches(block: _Block, following: str | None, exits: set[str]) -> Iterator[str]:
+    """Only those that are needed, given which block comes next.
+
+    Threads that have nothing left to do return at once. If they waited at the kernel's end, the
+    emulator would have to preserve their registers at every instruction of the others.
+    """
+
+    def go_to(label: str) -> str:
+        return "ret;" if label in exits else f"bra \t{label};"
+
     guard, targets = block.guard, block.successors
     if guard and targets[0] == following:
         guard, targets = f"!{guard}".removeprefix("!!"), targets[::-1]
     yield block.last_location
     if guard:
-        yield f"\t@{guard} bra \t{targets[0]};"
+        yield f"\t@{guard} {go_to(targets[0])}"
     if targets and targets[-1] != following:
-        yield f"\tbra.uni \t{targets[-1]};"
+        yield f"\t{go_to(targets[-1])}"
