@@ -7,6 +7,7 @@ import refnet
 from refnet._util.dtypes import as_dtype, finfo
 from refnet.cuda import to_device
 from refnet.cuda.tuned.device.tensor_cores import has_tensor_cores
+from refnet.cuda.tuned.linear import linear_backward, linear_forward
 from refnet.cuda.tuned.matmul import matmul, matmul_as
 from refnet.emulator import profile
 from refnet.testing import check_implementation
@@ -65,11 +66,12 @@ def test_small_integers_are_exact(batch, m, n, k, transposed, dtype, rng):
 @needs_tensor_cores
 @each_layout
 @each_type
-def test_the_large_tile(transposed, dtype, launches, rng):
-    with profile() as p:
-        assert_exact((), 2056, 1032, 136, True, transposed, dtype, rng)
+def test_the_large_tile(transposed, dtype, launches, monkeypatch, rng):
     assert_exact((32,), 129, 131, 35, False, transposed, dtype, rng)
-    assert [configuration[0] for _, configuration, _ in launches] == [(17 * 9, 1), (32 * 4, 1)]
+    monkeypatch.setattr("refnet.cuda.tuned.tensor_core_matmul.BUSY_BLOCKS", 1)
+    with profile() as p:  # a whole group of rows of blocks, and part of another
+        assert_exact((), 2056, 136, 136, True, transposed, dtype, rng)
+    assert [configuration[0] for _, configuration, _ in launches] == [(32 * 4, 1), (17 * 2, 1)]
     assert p.bank_conflicts == 0
     assert [row[3] for cc in [(8, 0), (9, 0)] for row in p.resources(cc).rows] == ["0", "0"]
 
@@ -153,17 +155,17 @@ def test_float32_is_never_rounded_for_tensor_cores():
 @pytest.mark.thorough
 @each_type
 def test_the_oracle_passes(dtype):
-    def layer_with(weight, bias):
-        layer = refnet.Linear(*weight.shape[::-1]).astype(dtype)
-        layer.load_params({"weight": weight, "bias": bias})
-        return layer.on("cuda")
+    def forward(x, weight, bias):
+        y = linear_forward(*map(to_device, (as_rows(x), weight, bias)))
+        return np.asarray(y).reshape(*x.shape[:-1], len(weight))
 
-    def forward(x, *params):
-        return np.asarray(layer_with(*params)(x))
+    def backward(dy, x, weight, bias):
+        inputs = map(to_device, (as_rows(dy), as_rows(x), weight))
+        dx, dweight, dbias = map(np.asarray, linear_backward(*inputs, has_bias=True))
+        return dx.reshape(x.shape), dweight, dbias
 
-    def backward(dy, x, *params):
-        _, (dx,), grads = run(layer_with(*params), x, dy=dy)
-        return dx, grads["weight"], grads["bias"]
+    def as_rows(x):
+        return x.reshape(-1, x.shape[-1])
 
     # Wider rows only go round the main loop more often, and take the emulator minutes.
     check_implementation("linear", forward, backward, dtype=dtype, max_width=300).assert_ok()
