@@ -23,6 +23,7 @@ CLAIMS = {
     "README.md-1": [r"^LayerNorm in float32, cpu and cuda .* against float64: ok$"],
     "README.md-3": [r"^softmax in .*: FAILED$", r"\[\[89\.0, 0\.0\]\]", "does exp overflow"],
     "README.md-4": [r"^the Op in .*: FAILED$", r"^tails +\d+ +FAILED", r"^one-hot +\d+ +ok"],
+    "adding-a-layer.md-2": [r"^def group_norm_forward\(.* │ @refnet", r"│ def \w+_forward_kernel"],
     "checks.md-0": [r"^GatedResidualNetwork in .*: ok$", r"^d input 0 on cuda +ok"],
     "oracle.md-0": [r"^layer_norm in .*: FAILED$", r"^random +\d+ +ok", r"^large-mean.* FAILED"],
     "sanitizer.md-1": [r"^softmax\.py:\d+ +32,768 +0 +16\.0 ", r"^Built for sm_90\n.*registers"],
