@@ -4,7 +4,7 @@ numba/             Numba's kernels, and the cache of their PTX
 triton/            Triton's kernels
 cuda_cpp/          CUDA C++, which numba/ uses too, for the files that a kernel links
 architectures.py   the kinds of GPU that kernels can be compiled for
-availability.py    whether this process can compile, and importing Numba safely
+availability.py    which compiler this process has, and importing Numba safely
 patching.py        replacing a library's functions, from the table in its folder's patches.py
 notices.py         the line that tells a user of a slow compilation
 

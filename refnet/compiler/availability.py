@@ -117,7 +117,8 @@ def restore_row_stack() -> None:
 
     The extras ask for an older NumPy, but pip forgets that when a later command upgrades it.
     """
-    vars(np).setdefault("row_stack", np.vstack)
+    if has_numba_cuda():
+        vars(np).setdefault("row_stack", np.vstack)
 
 
 @once

@@ -1,7 +1,7 @@
 """Replacing a library's private functions from a table, and putting them back.
 
-There are two tables, `numba/patches.py` and `triton/patches.py`. Nothing else in refnet replaces
-any part of those libraries.
+The tables are in `numba/patches.py`, `numba/device_patches.py` and `triton/patches.py`. Nothing
+else in refnet replaces any part of those libraries.
 """
 
 import pkgutil

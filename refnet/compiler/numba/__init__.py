@@ -1,16 +1,19 @@
 """From a Numba kernel to PTX, with no GPU.
 
-cache.py          PTX kept on disk, under the key that cache_key.py makes
-toolchain.py      compiling a kernel, and Numba's types for its arguments
-linking.py        from LLVM IR and linked files to PTX, and the registers and stack that it needs
-nvptx/            from LLVM IR to PTX where NVIDIA's compiler is not installed
-built_in_additions.py   what numba-cuda's kernels can use, and the built-in target's could not
-patches.py        the table of what refnet replaces in Numba to compile kernels
-device_patches.py the table of what it replaces to put the emulator in a GPU's place
-replacements.py   the functions that it puts there
-checks.py         the variant of a kernel that checks its indices and its local arrays
-array_names.py    the Python names of shared arrays
-lock.py           one compilation at a time
-bfloat16.py       converting to and from bfloat16 in a kernel
-gpu.py            what a run on a GPU needs, and numba-cuda has no public call for
+`numba.cuda` is NVIDIA's package numba-cuda if that is installed, and else Numba's built-in target.
+Either makes LLVM IR. NVIDIA's compiler, NVVM, makes the PTX if it is installed, and else LLVM does.
+
+cache.py                PTX kept on disk, under the key that cache_key.py makes
+toolchain.py            compiling a kernel, and Numba's types for its arguments
+linking.py              from LLVM IR and linked files to PTX, and the registers that it needs
+nvptx/                  that step without NVIDIA's compiler
+patches.py              the table of what refnet replaces in Numba to compile kernels
+replacements.py         the functions that it puts there
+device_patches.py       the table of what it replaces to put the emulator in a GPU's place
+built_in_additions.py   the parts of numba-cuda's language that the built-in target lacks
+checks.py               the variant of a kernel that checks its indices and its local arrays
+array_names.py          the Python names of shared arrays
+lock.py                 one compilation at a time
+bfloat16.py             converting to and from bfloat16 in a kernel
+gpu.py                  what a run on a GPU needs, and numba-cuda has no public call for
 """

@@ -49,12 +49,12 @@ def _remquo_quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _sinpi(x: np.ndarray) -> np.ndarray:
     """x is first brought within [-1/2, 1/2], which is exact, where multiplying it by π is not."""
-    x = _remainder(x, np.float64(2))
+    x = _remainder(x, np.full(1, 2.0))
     return np.sin(np.pi * np.where(np.abs(x) > 0.5, np.sign(x) - x, x))
 
 
 def _cospi(x: np.ndarray) -> np.ndarray:
-    x = np.abs(_remainder(x, np.float64(2)))
+    x = np.abs(_remainder(x, np.full(1, 2.0)))
     return np.where(x < 0.25, np.cos(np.pi * x), np.sin(np.pi * (0.5 - x)))
 
 

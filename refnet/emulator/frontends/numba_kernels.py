@@ -59,12 +59,12 @@ def launch(kernel: Any, options: Options, configuration: tuple[Any, ...], *args:
 
 
 def launch_as_built(kernel: Any, options: Options, configuration: Any, *args: Any) -> None:
-    """A launch for one of refnet's layers, which always runs the code that a GPU would get."""
+    """A launch for one of refnet's layers, which never runs the checked variant."""
     _launch(kernel, options, configuration, args, checked=False)
 
 
 def wants_checks(options: Options) -> bool:
-    """Whether to run the checked variant. A profile must count the code that a GPU would get."""
+    """Whether to run the checked variant. A profile must not count the checks."""
     return options.checked and not profiles.get()
 
 
