@@ -1,7 +1,7 @@
 """Putting definitions into the rows of a listing, so that twins stand level."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby
 
 from refnet.reading.definitions import Definition
 from refnet.reading.listing import FROM
@@ -19,20 +19,15 @@ def joined(definitions: Iterable[Definition]) -> str:
 
 def rows_from_other_files(columns: Sequence[Iterable[Definition]]) -> list[Row]:
     """A cell for each file, labelled with it. Files of one name share a row."""
-    cells = [
-        {file: f"{FROM}{file}\n\n{joined(found)}" for file, found in _by_file(column)}
-        for column in columns
-    ]
-    names = [{file.rpartition("/")[2] for file in column} for column in cells]
-    shared = set.intersection(*names)
-
-    def shared_first(file: str) -> tuple[bool, str]:
-        name = file.rpartition("/")[2]
+    rows: dict[str, list[str]] = {}
+    for place, column in reversed(list(enumerate(columns))):  # The kernels' files set the order.
         # The helpers under tuned/device come after the kernels that call them.
-        return "/device/" in file or name not in shared, "" if name not in shared else name
-
-    ordered = ([column[file] for file in sorted(column, key=shared_first)] for column in cells)
-    return list(zip_longest(*ordered, fillvalue=""))
+        for file, found in sorted(_by_file(column), key=lambda group: "/device/" in group[0]):
+            name = file.rpartition("/")[2]
+            if name in rows and rows[name][place]:  # Two folders have a file of this name.
+                name = file
+            rows.setdefault(name, [""] * len(columns))[place] = f"{FROM}{file}\n\n{joined(found)}"
+    return list(map(tuple, rows.values()))
 
 
 def names_by_file(definitions: Iterable[Definition]) -> list[str]:

@@ -69,8 +69,9 @@ def test_kernels_and_device_functions_come_from_other_files_once_each():
     for function in ("matmul_kernel", "softmax_backward_kernel", "unravel_3d"):
         assert defined(listing).count(function) == 1
     assert "softmax_forward_kernel" not in defined(listing)
-    (row,) = [row for row in listing.rows if "def matmul_kernel" in row[1]]
-    assert [cell.split()[2] for cell in row] == ["refnet/cpu/matmul.py", "refnet/cuda/matmul.py"]
+    assert "refnet/cuda/matmul.py" in labels(listing)
+    (row,) = [row for row in listing.rows if "def softmax_backward_kernel" in row[1]]
+    assert [cell.split()[2] for cell in row] == ["refnet/cpu/softmax.py", "refnet/cuda/softmax.py"]
 
 
 def test_a_tuned_listing_names_what_it_leaves_out():
