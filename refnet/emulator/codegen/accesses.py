@@ -38,8 +38,8 @@ def load(instruction: Instruction, program: Program) -> Step:
     def from_memory(lanes: Lanes) -> None:
         accesses = address.locate(lanes, "reads", dtype, len(targets))
         values, causes = read(lanes, accesses, instruction)
-        for write_register, value in zip(writers, values, strict=True):
-            write_register(lanes, lanes.scatter(value))
+        for item, write_register in enumerate(writers):
+            write_register(lanes, lanes.scatter(values[item]))
         if lanes.sanitizer and causes is not None:
             lanes.sanitizer.undefined.mark(targets, causes)
 

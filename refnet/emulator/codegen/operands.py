@@ -1,6 +1,7 @@
 """Functions that fetch an instruction's operands from the lanes, and put its results there."""
 
 from collections.abc import Callable
+from operator import methodcaller
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def operands_of(instruction: Instruction, *counts: int) -> tuple[str, ...]:
 
 def reader(operand: str, dtype: np.dtype, program: Program) -> Reader:
     if operand in program.register_types:
-        return lambda lanes: lanes.read(operand, dtype)
+        return methodcaller("read", operand, dtype)  # quicker than a lambda
     if operand.startswith("!") and dtype.kind == "b" and operand.count("!") == 1:
         read = reader(operand[1:], dtype, program)
         return lambda lanes: ~read(lanes)

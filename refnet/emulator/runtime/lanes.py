@@ -56,7 +56,7 @@ class Lanes:
         value = self.registers.get(register)
         if value is None:  # compiled code may copy an undefined value, which it then never uses
             return np.zeros(1, dtype)
-        if value.dtype == dtype:
+        if value.dtype is dtype:
             return value
         if value.itemsize == dtype.itemsize:
             return value.view(dtype)
@@ -73,7 +73,8 @@ class Lanes:
         return value if len(value) == len(self.all) else value.repeat(len(self.all))
 
     def of_running(self, value: np.ndarray) -> np.ndarray:
-        value = self.of_all(value)
+        if len(value) == 1:
+            return value.repeat(len(self.running))
         return value if len(self.running) == len(value) else value[self.running]
 
     def scatter(self, value: np.ndarray) -> np.ndarray:

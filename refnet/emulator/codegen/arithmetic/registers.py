@@ -69,7 +69,11 @@ def bind(operation: Operation, registers: Registers) -> Step:
         return write_both
 
     write = registers.target(target, operation.result)
-    if len(sources) == 2:  # most instructions, which a list would slow down
+    # Most instructions have one source or two, and a list would slow them down.
+    if len(sources) == 1:
+        (a,) = sources
+        return lambda lanes: write(lanes, function(a(lanes)))
+    if len(sources) == 2:
         a, b = sources
         return lambda lanes: write(lanes, function(a(lanes), b(lanes)))
     return lambda lanes: write(lanes, function(*[source(lanes) for source in sources]))
