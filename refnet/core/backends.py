@@ -89,7 +89,8 @@ class Backend:
         return self._stored(result, storage)
 
     def _is_float_array(self, value: Any) -> bool:
-        return isinstance(value, self.array_types) and is_float_type(value.dtype)
+        is_array: bool = isinstance(value, self.array_types)
+        return is_array and is_float_type(value.dtype)
 
     def _widened(self, value: Any) -> Any:
         if self._is_float_array(value) and value.dtype.itemsize == 2:
