@@ -63,12 +63,9 @@ def time_all():
     rng = np.random.default_rng(0)
     a, x = rng.random((64, 64), np.float32), rng.random((32, 100), np.float32)
     c, y = np.empty_like(a), np.empty_like(x)
-    linear, softmax = refnet.Linear(64, 64).on("cuda"), refnet.Softmax().on("cuda")
     jobs = {
         "textbook matmul, 64³": lambda: runnable(tiled_matmul)[(4, 4), (16, 16)](a, a, c),
         "textbook softmax, 32×100": lambda: runnable(block_softmax)[32, 128](x, y),
-        "refnet's matmul, 64³": lambda: linear(a),
-        "refnet's softmax, 32×100": lambda: softmax(x),
     }
     with sanitize():
         repeat = 2 if simulated else 10

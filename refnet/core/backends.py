@@ -22,7 +22,7 @@ from refnet.cpu import arithmetic
 from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime.arrays import DeviceArray, upload
 from refnet.cuda.runtime.choice import choose_kernels
-from refnet.cuda.twins import TWINS
+from refnet.cuda.twins import TWINS, check_result
 
 Tensor = Any  # a NumPy array on the cpu back end, and a DeviceArray on the cuda one
 Function = Callable[..., Any]
@@ -34,6 +34,7 @@ NUMPY_TYPES = (np.ndarray, np.generic)
 class Backend:
     name: str
     kernels: str | None = None  # "plain" or "tuned" on the cuda back end
+    runs_of_users_twins = 0  # from which a check can tell whether any took part in a call
     array_types: tuple[type, ...]
 
     def run(self, function: Callable[P, R], /, *args: P.args, **options: P.kwargs) -> R:
@@ -114,6 +115,9 @@ class CpuBackend(Backend):
     array_types = NUMPY_TYPES
 
     def run(self, function: Callable[P, R], /, *args: P.args, **options: P.kwargs) -> R:
+        if not callable(function) or function in TWINS.values():
+            got = f"the twin {function.__name__}" if callable(function) else "no function"
+            raise TypeError(f"run: got {got}; expected run(numpy_function, *its_arguments)")
         with np.errstate(all="ignore"):  # NaN and infinity are answers here, as on a GPU
             return self._in_compute_type(function, args, options)
 
@@ -149,11 +153,8 @@ class CudaBackend(Backend):
         call = inspect.signature(function).bind(*args, **options)
         call.apply_defaults()  # The NumPy function's defaults hold for both, so they cannot differ.
         result = self._in_compute_type(TWINS[function], call.args, call.kwargs)
-        for part in result if isinstance(result, tuple) else (result,):
-            if result is None or isinstance(part, np.ndarray):
-                got = "nothing" if result is None else "a NumPy array"
-                expected = "device arrays, such as refnet.cuda.empty makes for a kernel to fill"
-                raise TypeError(f"{TWINS[function].__name__} returned {got}; expected {expected}")
+        check_result(TWINS[function], result)
+        self.runs_of_users_twins += 1
         return result
 
     def adopt(self, value: Any) -> Tensor | None:

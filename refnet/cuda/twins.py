@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
@@ -21,20 +23,44 @@ def implements(numpy_function: Function) -> Callable[[F], F]:
 
     def register(twin: F) -> F:
         _check_is_function("the twin", twin)
-        ours, theirs = inspect.signature(numpy_function), inspect.signature(twin)
-        by_name = {p.name: p for p in ours.parameters.values() if p.kind is p.KEYWORD_ONLY}
-        by_place = [p for p in ours.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        try:
-            theirs.bind(*by_place, **by_name)
-        except TypeError:
-            raise TypeError(
-                f"implements: {twin.__name__} takes {theirs}; "
-                f"expected the arguments of {numpy_function.__name__}, {ours}"
-            ) from None
+        _check_is_a_pair(numpy_function, twin)
         TWINS[numpy_function] = twin
         return twin
 
     return register
+
+
+def _check_is_a_pair(numpy_function: Function, twin: Function) -> None:
+    name = numpy_function.__name__
+    if twin.__name__ == name != "<lambda>" and twin.__globals__ is numpy_function.__globals__:
+        raise TypeError(f"implements: the twin would hide {name}; expected a name of its own")
+
+    ours, theirs = inspect.signature(numpy_function), inspect.signature(twin)
+    expected = f"the arguments of {name}, {ours}"
+    mismatch = TypeError(f"implements: {twin.__name__} takes {theirs}; expected {expected}")
+    by_name = {p.name: p.name for p in ours.parameters.values() if p.kind is p.KEYWORD_ONLY}
+    by_place = [p.name for p in ours.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    try:
+        received = theirs.bind(*by_place, **by_name).arguments
+    except TypeError:
+        raise mismatch from None
+    # The twin may choose other names, but one of the same names in another place is a mistake.
+    if any(own != given for own, given in received.items() if own in by_place):
+        raise mismatch
+
+
+def check_result(twin: Function, result: Any) -> None:
+    """Refuse what no kernel can have filled."""
+    if result is None or _has_host_array(result):
+        got = "nothing" if result is None else "a NumPy array"
+        expected = "device arrays, such as refnet.cuda.empty makes for a kernel to fill"
+        raise TypeError(f"{twin.__name__} returned {got}; expected {expected}")
+
+
+def _has_host_array(result: Any) -> bool:
+    if isinstance(result, tuple):
+        return any(map(_has_host_array, result))
+    return isinstance(result, np.ndarray)
 
 
 def _check_is_function(what: str, value: Any) -> None:

@@ -52,11 +52,20 @@ def check_parity(
 
     dy = random_gradient(layer.on("cpu")(*inputs, **options))  # on a copy, as it may change buffers
     dtype = next(iter(named_outputs(dy).values())).dtype
-    # A plain kernel adds a row's terms in order, in float64. For a narrower type that is at least
-    # as accurate as adding them in blocks.
+    results = {"cpu": both_passes(cpu, inputs, dy, **options)}
+    runs_before = cuda.backend.runs_of_users_twins
+    with sanitize():
+        y, cache = cuda.forward(*inputs, **options)
+        results["cuda"] = finish_passes(cuda, inputs, y, cache, dy)
+    for twin in (cpu, cuda):
+        results[twin.device] |= {name: np.asarray(b) for name, b in twin.buffers.items()}
+
+    # A plain kernel adds a row's terms in order, in float64, which for a narrower type is at least
+    # as accurate as adding them in blocks. A user's twin may add them in any order and type.
     in_order = cuda.backend.kernels == "plain" and dtype == np.float64
+    in_order |= cuda.backend.runs_of_users_twins > runs_before
     expected = expected_of_layer(
-        cpu,
+        layer.on("cpu"),
         inputs,
         dy,
         stated_precision(dtype, summation="sequential" if in_order else "blocked"),
@@ -66,13 +75,6 @@ def check_parity(
         accurate_logs=True,
         **options,
     )
-
-    results = {"cpu": both_passes(cpu, inputs, dy, **options)}
-    with sanitize():
-        y, cache = cuda.forward(*inputs, **options)
-        results["cuda"] = finish_passes(cuda, inputs, y, cache, dy)
-    for twin in (cpu, cuda):
-        results[twin.device] |= {name: np.asarray(b) for name, b in twin.buffers.items()}
 
     def verdict(name: str, device: str) -> Comparison:
         label, got = f"{name} on {device}", results[device].get(name)

@@ -8,6 +8,7 @@ from refnet.core.backends import CPU, backend_named
 from refnet.cpu.relu import relu_forward
 from refnet.cuda import empty, implements, kernel_tools, to_device
 from refnet.emulator import KernelError
+from refnet.testing import check_parity
 from tests.helpers import assert_close
 
 cuda, launch = kernel_tools()
@@ -65,6 +66,8 @@ def double(x):
         (None, r"double has no twin .* @refnet.cuda.implements\(double\)"),
         (lambda x: None, "returned nothing"),
         (lambda x: 2 * np.asarray(x), "returned a NumPy array"),
+        (lambda x: (x, (np.ones(1),)), "returned a NumPy array"),
+        (double, "the twin would hide double"),
         (lambda x, y: y, r"takes \(x, y\); expected the arguments of double, \(x\)"),
         (pick_kernel, "expected a Python function. A kernel goes in a function"),
     ],
@@ -74,6 +77,47 @@ def test_a_mistake_is_named(twin, message):
         if twin:
             implements(double)(twin)
         backend_named("cuda").run(double, to_device([1.0]))
+
+
+def test_swapped_arguments_are_refused():
+    with pytest.raises(TypeError, match="expected the arguments of pick"):
+        implements(pick)(lambda x, indices, factor: x)
+
+
+@pytest.mark.parametrize("wrong", [pick_on_device, (1, 2)])
+def test_run_takes_the_numpy_function(wrong):
+    with pytest.raises(TypeError, match=r"expected run\(numpy_function"):
+        CPU.run(wrong, np.ones(1))
+
+
+@cuda.jit
+def sum_in_order_kernel(x, y):
+    total = np.float32(0)
+    for value in x:
+        total += value
+    y[0] = total
+
+
+def test_a_twin_may_add_in_order():
+    """In float32 these equal terms lose more in order than any sum in blocks does."""
+
+    def total(x):
+        return x.sum(keepdims=True)
+
+    @implements(total)
+    def total_on_device(x):
+        y = empty(1, x.dtype)
+        launch(sum_in_order_kernel)[1, 1](x, y)
+        return y
+
+    class Total(refnet.Layer):
+        def forward(self, x, *, train=False, seed=None):
+            return self.backend.run(total, self.take_input(x)), None
+
+        def backward(self, dy, cache):
+            return (None,), {}
+
+    check_parity(Total(), np.full(4096, 0.1, np.float32)).assert_ok()
 
 
 def test_len_is_that_of_the_first_axis():

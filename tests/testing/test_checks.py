@@ -163,7 +163,7 @@ def test_a_report_cannot_pass_by_mistake():
         assert report
     with pytest.raises(AssertionError, match=r"output on cuda +FAILED .* \[0, 1\]"):
         report.assert_ok()
-    assert f"cuda ({executor()})" in repr(report)
+    assert f"cuda ({executor()}, " in repr(report)
 
 
 def test_a_users_names_stay_text():
