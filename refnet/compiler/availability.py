@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 import threading
+from functools import cache
 from types import ModuleType
 
 import numpy as np
@@ -103,6 +104,7 @@ def enable_simulator() -> None:
     config.reload_config()  # in case Numba itself was imported earlier
 
 
+@cache
 def numba_module(name: str) -> ModuleType:
     """One of Numba's modules, such as "core.types", or numba-cuda's own copy where that is used."""
     return importlib.import_module(numba_module_name(name))
