@@ -11,22 +11,25 @@ import matplotlib
 import numpy as np
 
 import refnet
+from refnet.compiler.availability import compiler_name, why_no_nvidia_compiler
 from refnet.emulator import KernelError, emulate, install
-
-__all__ = ["exercise", "left_out", "show_fault", "start"]
 
 _WHERE = {
     "gpu": "Kernels run on a GPU. Counts and checks of memory accesses come from the emulator.",
-    "emulator": "Kernels run on the emulator: compiled as for a GPU, and executed by the CPU.",
-    "simulator": "Kernels run on the simulator: as plain Python, slowly, so inputs are smaller.",
+    "emulator": "Kernels run on the emulator: compiled for a GPU by {}, and executed by the CPU.",
 }
 
 
 def start() -> str:
-    """Choose what runs the kernels, say so, and give its name: gpu, emulator or simulator."""
+    """Choose what runs the kernels, say so, and give its name: gpu or emulator."""
     logging.getLogger("refnet").setLevel(logging.ERROR)  # its notice would say the same
     executor = refnet.cuda.executor()
-    print(_WHERE[executor])
+    if executor == "simulator":
+        raise RuntimeError(
+            "The course needs the emulator or a GPU, but the simulator has been chosen. "
+            "Start Jupyter again without REFNET_EXECUTOR=simulator or NUMBA_ENABLE_CUDASIM=1."
+        )
+    print(_WHERE[executor].format(compiler_name()))
     if executor == "emulator":
         install()  # Numba's own kernel[blocks, threads](...) now runs there.
     # The lessons' arrays are small and on the host, on purpose.
@@ -38,15 +41,27 @@ def start() -> str:
     return executor
 
 
-def left_out(what: str) -> None:
-    print(f"Left out on the simulator: {what}.")
+def has_nvidia_compiler() -> bool:
+    """refnet's tuned kernels and CUDA C++ need it. The plain kernels and your own do not."""
+    return why_no_nvidia_compiler() is None
+
+
+def left_out(what: str, why: str | None = None) -> None:
+    """Say what cannot run here, and what to install. By default that is NVIDIA's compiler."""
+    print(f"Left out: {what}.")
+    print(why or why_no_nvidia_compiler())
+
+
+def available_kernels() -> tuple[str, ...]:
+    """Which of refnet's kernels can run here. If the tuned ones cannot, it says so."""
+    if has_nvidia_compiler():
+        return "plain", "tuned"
+    left_out("the tuned kernels")
+    return ("plain",)
 
 
 def show_fault(kernel: Any, blocks: int, threads: int, *args: Any) -> None:
     """Launch a faulty kernel on the emulator, GPU or not, and print what the sanitizer finds."""
-    if refnet.cuda.executor() == "simulator":
-        left_out("the sanitizer's report of this fault")
-        return
     try:
         emulate(kernel)[blocks, threads](*args)
     except KernelError as error:
@@ -55,11 +70,27 @@ def show_fault(kernel: Any, blocks: int, threads: int, *args: Any) -> None:
         raise AssertionError("the sanitizer found no fault")
 
 
+def assert_coalesced(profile: Any) -> None:
+    """A coalesced request for 32 float32 values moves 4 sectors, and uses all their 128 bytes."""
+    sectors = profile.sectors_per_request
+    used = (profile.bytes_read + profile.bytes_written) / profile.requests
+    assert (sectors, used) == (4, 128), (
+        f"On average a request moves {sectors:.1f} sectors for {used:.0f} bytes, "
+        "where a coalesced one moves 4 for 128."
+    )
+
+
+class NeedsNvidiaCompiler(Exception):
+    """Raised in an exercise whose answer cannot be compiled, and so cannot be checked."""
+
+
 @contextmanager
 def exercise() -> Iterator[None]:
     """Say whether the checks inside pass. An unsolved exercise does not stop the notebook."""
     try:
         yield
+    except NeedsNvidiaCompiler:
+        print(f"Not checked. {why_no_nvidia_compiler()}")
     except (NotImplementedError, AssertionError, KernelError) as error:
         print(f"Not solved yet. {error}".strip())
     else:

@@ -4,8 +4,8 @@
     python tutorials/run.py 4 5        some of them
     python tutorials/run.py --save     and store the new outputs
 
-REFNET_EXECUTOR chooses what runs the kernels. The stored outputs are the emulator's, so there a
-notebook also fails if its cells no longer show what is stored.
+The stored outputs come from the emulator, with NVIDIA's compiler and Triton installed. In such a
+run, a notebook also fails if its cells no longer show what is stored.
 """
 
 import argparse
@@ -18,9 +18,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from refnet.compiler.availability import compiler_name, has_nvvm
 from refnet.cuda import executor
 
 Notebook = Cell = dict[str, Any]
@@ -45,6 +47,15 @@ def printed(cell: Cell) -> str:
     return "".join(text_of(output.get("text", "")) for output in cell.get("outputs", ()))
 
 
+def is_unchecked(cell: Cell) -> bool:
+    """Whether an exercise was left out for want of NVIDIA's compiler."""
+    return not has_nvvm() and printed(cell).startswith("Not checked.")
+
+
+def runs_as_stored() -> bool:
+    return executor() == "emulator" and has_nvvm() and find_spec("triton") is not None
+
+
 def solved_exercises(notebook: Notebook) -> Iterator[str]:
     """For each exercise, the code of the solution that follows it, and then its check."""
     for cell, following in itertools.pairwise([*notebook["cells"], {"source": ""}]):
@@ -61,7 +72,8 @@ def blemishes(notebook: Notebook) -> Iterator[str]:
     for number, cell in enumerate(code, start=1):
         if cell["execution_count"] != number:
             yield f"cell {number} was not executed in its turn"
-        if _CHECK.search(text_of(cell["source"])) and "Not solved yet" not in printed(cell):
+        is_unsolved = "Not solved yet" in printed(cell) or is_unchecked(cell)
+        if _CHECK.search(text_of(cell["source"])) and not is_unsolved:
             yield f"cell {number} has an exercise whose check passes unsolved"
         for output in cell["outputs"]:
             texts = [data for kind, data in output.get("data", {}).items() if "image" not in kind]
@@ -128,9 +140,9 @@ def run(path: Path, save: bool) -> list[str]:
 
     faults = list(blemishes(notebook))
     for number, solution in enumerate(solutions, start=1):
-        if not printed(solution).endswith("Solved.\n"):
+        if not (printed(solution).endswith("Solved.\n") or is_unchecked(solution)):
             faults.append(f"the solution of exercise {number} fails: {printed(solution)}")
-    if executor() == "emulator" and not save:
+    if runs_as_stored() and not save:
         faults += stale_outputs(stored, notebook)
     if save and not faults:
         nbformat.write(notebook, path)
@@ -147,19 +159,20 @@ def main() -> int:
     if unknown := sorted(set(options.numbers) - BY_NUMBER.keys()):
         parser.error(f"there is no notebook {unknown[0]}; expected one of {sorted(BY_NUMBER)}")
 
-    if options.save and executor() != "emulator":
-        parser.error("only the emulator's outputs are stored; set REFNET_EXECUTOR=emulator")
+    if options.save and not runs_as_stored():
+        parser.error("--save needs REFNET_EXECUTOR=emulator, and the extras cu13 and triton")
 
     # A download's progress bar and its advice to log in are not for storing.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="error")
     paths = [BY_NUMBER[number] for number in options.numbers] or NOTEBOOKS
+    where = f"on the {executor()}, with {compiler_name()}"
     failed = 0
     for path in paths:
         started = time.perf_counter()
         faults = run(path, options.save)
         for fault in faults:
             print(f"FAILED in {path.name}: {fault}")
-        print(f"{path.name} on the {executor()}: {time.perf_counter() - started:.0f} s", flush=True)
+        print(f"{path.name} {where}: {time.perf_counter() - started:.0f} s", flush=True)
         failed += bool(faults)
     print(f"{len(paths) - failed} passed, {failed} failed")
     return 1 if failed else 0

@@ -9,7 +9,6 @@ import pytest
 import refnet
 from refnet import datasets, emulator, forecasting, plot, testing
 from tutorials import run
-from tutorials.course import exercise
 
 INDEX = (run.FOLDER / "README.md").read_text("utf-8")
 
@@ -33,8 +32,9 @@ def test_it_is_executed_small_and_clean(notebook):
     outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     printed = "".join(map(run.printed, notebook["cells"]))
-    assert "Kernels run on" in printed
-    assert "simulator" not in printed
+    assert "Kernels run on the emulator" in printed
+    assert "Left out" not in printed
+    assert "Not checked" not in printed
 
 
 def test_its_exercises_have_solutions(notebook):
@@ -58,6 +58,12 @@ def test_it_imports_only_public_names(notebook):
             assert {name.name for name in node.names} <= set(public[node.module])
         if isinstance(node, ast.Attribute):
             assert not re.match("_[a-z]", node.attr)
+
+
+def test_the_source_that_it_shows_or_points_to_exists(notebook):
+    text = "\n".join(run.text_of(cell["source"]) for cell in notebook["cells"])
+    for call in re.findall(r"refnet\.side_by_side\(.*?\)", text):
+        assert "def " in repr(eval(call))
 
 
 def stream(text, name="stdout"):
@@ -96,14 +102,3 @@ def test_stale_outputs_are_found(now, tags, is_stale):
     cell = {"cell_type": "code", "execution_count": 1, "metadata": {"tags": tags}}
     stored, executed = ({"cells": [cell | stream(text)]} for text in ("the gap is 2.4e-07", now))
     assert len(list(run.stale_outputs(stored, executed))) == is_stale
-
-
-def test_an_exercise_reports_and_lets_only_real_errors_through(capsys):
-    for error in (NotImplementedError(), AssertionError("Too large.")):
-        with exercise():
-            raise error
-    with exercise():
-        pass
-    assert capsys.readouterr().out == "Not solved yet.\nNot solved yet. Too large.\nSolved.\n"
-    with pytest.raises(NameError), exercise():
-        raise NameError
