@@ -59,10 +59,14 @@ def named(name, function):
     return test
 
 
+def takes_arguments(function):
+    return bool(inspect.signature(function).parameters)
+
+
 def functions_of(module):
-    """A few tests are plain functions, for pytest."""
+    """A few tests are plain functions, for pytest. One that takes arguments is a kernel."""
     for name, value in vars(module).items():
-        if name.startswith("test_") and inspect.isfunction(value):
+        if name.startswith("test_") and inspect.isfunction(value) and not takes_arguments(value):
             yield named(f"{module.__name__}.{name}", value)
 
 

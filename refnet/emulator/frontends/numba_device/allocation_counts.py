@@ -1,4 +1,4 @@
-"""The counts of allocations inside kernels that Numba's runtime, NRT, keeps in device memory.
+"""The counts of kernels' allocations, which numba-cuda's runtime, NRT, keeps in device memory.
 
 Numba reads and resets them with the small kernels of its memsys.cu, which it loads as machine code.
 """

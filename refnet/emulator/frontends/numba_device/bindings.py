@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from refnet.compiler.availability import has_numba_cuda
 
 Call = Callable[..., Any]
-Reference = type(ctypes.byref(ctypes.c_int()))
+OUTPUT_TYPES: tuple[type, ...] = type(ctypes.byref(ctypes.c_int())), ctypes.Array
 
 # The results that cuda.bindings wraps in a class, of which Numba makes use.
 RESULT_CLASSES = {
@@ -39,7 +39,7 @@ def _for_ctypes(function: Call) -> Call:
     """As in C, the first arguments are references or buffers in which to store the results."""
 
     def call(*args: Any) -> None:
-        outputs = [getattr(a, "_obj", a) for a in args if isinstance(a, Reference | ctypes.Array)]
+        outputs: list[Any] = [getattr(a, "_obj", a) for a in args if isinstance(a, OUTPUT_TYPES)]
         inputs = [getattr(a, "value", a) or 0 for a in args[len(outputs) :]]  # None is NULL.
         if (results := function(*inputs)) is not None:
             results = results if isinstance(results, tuple) else (results,)

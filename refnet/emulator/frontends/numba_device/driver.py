@@ -53,6 +53,8 @@ NOTHING_TO_DO = {
     "cuStreamDestroy",
     "cuEventQuery",
     "cuEventSynchronize",
+    "cuLinkCreate",  # Numba's tests make a linker just to ask what kind it is.
+    "cuLinkDestroy",
     "cuProfilerStart",
     "cuProfilerStop",
 }

@@ -118,6 +118,7 @@ def _require_stream(stream: Any) -> None:
 
 
 def linked_ptx(original: Function, library: linking.Library, cc: Any = None) -> str:
+    """The PTX that the emulator runs, without the sanitizer's checks."""
     with prefixed(f"kernel {library.name}"):
         return linking.ptx_modules(library, cc or architecture().cc, checked=False)[0]
 
