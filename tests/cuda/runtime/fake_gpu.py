@@ -10,9 +10,7 @@ import weakref
 from types import SimpleNamespace
 
 import numpy as np
-from cuda.bindings import driver as cuda_driver
 
-from refnet.cuda.runtime import gpu_executor
 from refnet.cuda.runtime.choice import current_executor
 from refnet.emulator import emulate
 
@@ -109,6 +107,10 @@ VIEWS = {
 
 def install(monkeypatch):
     """Make refnet believe that it has a GPU, and give that GPU."""
+    from cuda.bindings import driver as cuda_driver
+
+    from refnet.cuda.runtime import gpu_executor
+
     cuda, gpu = FakeCuda(), current_executor()
     # Modules have imported `current_executor` by name, so the object that it returns is changed.
     monkeypatch.setattr(gpu, "__class__", gpu_executor.GpuExecutor)

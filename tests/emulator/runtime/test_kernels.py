@@ -284,6 +284,21 @@ def test_sets_of_lanes():
 
 
 @cuda.jit
+def masks_of_two_arms(out):
+    i = cuda.threadIdx.x
+    if i % 2 == 0:
+        out[i] = cuda.activemask()
+    else:
+        out[i] = cuda.activemask()
+
+
+def test_each_arm_of_an_if_has_its_own_active_mask():
+    out = np.zeros(32, np.uint32)
+    emulate(masks_of_two_arms)[1, 32](out)
+    assert out[:2].tolist() == [0x55555555, 0xAAAAAAAA]
+
+
+@cuda.jit
 def talkative():
     print("hello")
 

@@ -46,5 +46,9 @@ def with_llvm_intrinsics(module: str) -> str:
         module, is_used = re.subn(rf'(?m)^declare .*@"{re.escape(intrinsic)}".*', "", module)
         if is_used:
             module = f"{module.replace(intrinsic, name)}\n{definition}"
+    # LLVM would merge the calls in the two arms of an `if`, and so change which threads are active.
+    module = re.sub(
+        r'asm sideeffect "activemask[^"]*", "=r"\s*\(\)', r"\g<0> convergent nomerge", module
+    )
     # In LLVM's name for it, a final p says that the result includes a predicate.
     return re.sub(r"llvm\.nvvm\.match\.all\.sync\.i\d\d", r"\g<0>p", module)
