@@ -17,6 +17,8 @@ EXAMPLES = {
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
 }
 
+NEEDS_NVIDIA = re.compile(r"load_cuda|tuned|tensor_core|resources")
+
 # For each example that prints: patterns for what its comments and the text around it claim.
 CLAIMS = {
     "README.md-0": [r"def layer_norm_backward\(.* │ def layer_norm_backward\("],
@@ -39,7 +41,13 @@ def unmet(claims, printed):
 
 
 @pytest.mark.thorough(name=[name for name in EXAMPLES if name.startswith("README")])
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.nvidia] * bool(NEEDS_NVIDIA.search(code)))
+        for name, code in EXAMPLES.items()
+    ],
+)
 def test_example_does_what_it_claims(name, tmp_path, monkeypatch, capsys):
     if "import triton" in EXAMPLES[name]:
         peer("triton")
@@ -76,7 +84,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_quotes_softmax_as_it_is():
     quotes = re.findall(r"```py\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)
-    for side, quote in zip(("cpu", "cuda/tuned"), quotes, strict=True):
+    for side, quote in zip(("cpu", "cuda"), quotes, strict=True):
         source = (ROOT / "refnet" / side / "softmax.py").read_text("utf-8")
         assert " ".join(quote.split()) in " ".join(re.sub("#.*", "", source).split())
 

@@ -45,7 +45,7 @@ def fit(
     checks.integer(fit, "steps", steps, least=0)
     checks.integer(fit, "batch_size", batch_size, least=1)
     rng = np.random.default_rng(checks.integer(fit, "seed", seed, least=0))
-    criterion = QuantileLoss(QUANTILES).on(model.device)
+    criterion = QuantileLoss(QUANTILES).on(model.device, model.backend.kernels)
     optimizer = Adam(model, lr)
 
     losses = []

@@ -26,7 +26,6 @@ COMPOSITES = {"gate_add_norm", "glu", "grn", "variable_selection", "tft"}
 WITH_KERNELS = [name for name in all_specs() if name not in COMPOSITES and "_attention" not in name]
 
 
-@pytest.mark.thorough
 @pytest.mark.base  # whose compiler is the quicker one
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_the_oracle_passes(name):

@@ -100,6 +100,7 @@ FAULTS = [
 
 def run_on(name, test, device):
     given = {"example": Example("", [(3, 4)], name=name), "device": device, "dtype": "float32"}
+    given["kernels"] = None
     test(**{parameter: given[parameter] for parameter in inspect.signature(test).parameters})
 
 

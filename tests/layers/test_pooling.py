@@ -83,6 +83,7 @@ def test_every_way_of_tiling(pool, options, shape, rng):
 
 
 @pytest.mark.parametrize("pool", [MaxPool2d, AvgPool2d])
+@pytest.mark.nvidia
 def test_a_pixel_in_more_windows_than_shared_memory_holds(pool, monkeypatch, rng):
     from refnet.cuda.tuned.device import image_tiles
 

@@ -10,6 +10,7 @@ from refnet.benchmark.workloads import FUSED, sweep
 from refnet.cuda.runtime.choice import current_executor
 
 
+@pytest.mark.nvidia
 def test_a_gpu_runs_the_large_size_in_sixteen_bits_alone():
     gpu = SimpleNamespace(place="gpu", on_gpu=True)
     assert sweep("attention causal", gpu, "bfloat16") == [(4, 16, 4096, 64)]

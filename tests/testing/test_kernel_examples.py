@@ -32,7 +32,9 @@ FAULTS = {
 }
 
 
-@pytest.fixture(params=FAULTS)
+@pytest.fixture(
+    params=[pytest.param(x, marks=[pytest.mark.nvidia] * (x == "cuda")) for x in FAULTS]
+)
 def language(request):
     if request.param == "triton":
         peer("triton")

@@ -59,6 +59,7 @@ def test_assert_matches_reads_bfloat16_through_dlpack():
 
 
 @pytest.mark.parametrize("protocol", [fake_gpu.GpuDlpack, fake_gpu.GpuInterface])
+@pytest.mark.nvidia
 def test_an_array_on_a_gpu_is_fetched(protocol, monkeypatch):
     fake_gpu.install(monkeypatch)
     assert_matches(refnet.ReLU(), (protocol(X),), protocol(np.maximum(X, 0)))

@@ -84,6 +84,7 @@ def test_anywhere_a_layer_launches_its_own_kernel():
     assert float(y) == 29
 
 
+@pytest.mark.nvidia
 def test_the_same_on_the_simulator():
     options = ["-k", "anywhere", "-p", "no:cacheprovider", "-W", "error::RuntimeWarning"]
     files = [__file__, Path(__file__).with_name("test_interop.py")]

@@ -78,7 +78,7 @@ def calls_in_refnet(function, *args):
     return [file for file in files if file[0] != "emulator"]
 
 
-@pytest.mark.parametrize("on_a_gpu", [False, True])
+@pytest.mark.parametrize("on_a_gpu", [False, pytest.param(True, marks=pytest.mark.nvidia)])
 def test_host_overhead(on_a_gpu, monkeypatch):
     if on_a_gpu:
         fake_gpu.install(monkeypatch)
@@ -94,7 +94,7 @@ def test_host_overhead(on_a_gpu, monkeypatch):
     assert [len(calls_in_refnet(*call)) for _, *call in budgets] == [n for n, *_ in budgets]
 
 
-@pytest.mark.parametrize("on_a_gpu", [False, True])
+@pytest.mark.parametrize("on_a_gpu", [False, pytest.param(True, marks=pytest.mark.nvidia)])
 def test_a_warm_launch_is_one_call_and_never_enters_the_compiler(on_a_gpu, monkeypatch):
     if on_a_gpu:
         fake_gpu.install(monkeypatch)

@@ -118,6 +118,7 @@ print(np.asarray(refnet.Softmax().on("cuda")([0, 0])))
     assert done.stdout.strip() == "[0.5 0.5]", done.stderr
 
 
+@pytest.mark.nvidia
 def test_only_the_emulator_executor_imports_the_emulator():
     """The simulator takes a GPU's path through the layers. The GPU's own modules are imported."""
     script = """

@@ -16,6 +16,7 @@ BUDGETS = {
 @pytest.mark.parametrize("place", [to_device, np.asarray], ids=["device", "host"])
 @pytest.mark.parametrize("shape", [(8, 64), (2, 4, 64)], ids=str)
 @pytest.mark.parametrize("name", BUDGETS)
+@pytest.mark.nvidia
 def test_python_calls_of_a_warm_forward_pass(name, shape, place):
     layer, budget = BUDGETS[name]
     layer, x = layer.on("cuda"), place(np.ones(shape, np.float32))
