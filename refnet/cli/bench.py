@@ -121,7 +121,10 @@ def _table(timer: Timer, measurements: list[Measurement]) -> Table:
         notes.append("The first ratio is of whole calls, and the second of the kernels alone.")
     headings = ("layer", "shape", "pass", "call ms", *columns, *peers)
     return Table(
-        _title(timer, measurements), headings, rows, notes if peers else ["No peer is installed."]
+        _title(timer, measurements),
+        headings,
+        rows,
+        notes if peers else ["No peer runs on this back end here."],
     )
 
 

@@ -9,7 +9,7 @@ function. The cuda back end calls its twin: the function of the same name in the
 import importlib
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -22,7 +22,7 @@ from refnet.cpu import arithmetic
 from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime.arrays import DeviceArray, upload
 from refnet.cuda.runtime.choice import choose_kernels
-from refnet.cuda.twins import TWINS, check_result
+from refnet.cuda.twins import TWINS, run_twin
 
 Tensor = Any  # a NumPy array on the cpu back end, and a DeviceArray on the cuda one
 Function = Callable[..., Any]
@@ -84,9 +84,8 @@ class Backend:
         storage = next((array.dtype for array in floats), None)
         wide_options = {name: self._widened(value) for name, value in options.items()}
         result = function(*map(self._widened, args), **wide_options)
-        if isinstance(result, tuple):
-            stored = (self._stored(part, storage) for part in result)
-            return getattr(result, "_make", tuple)(stored)  # A named tuple keeps its type.
+        if isinstance(result, tuple | list):
+            return _each(partial(self._stored, storage=storage), result)
         return self._stored(result, storage)
 
     def _is_float_array(self, value: Any) -> bool:
@@ -94,6 +93,8 @@ class Backend:
         return is_array and is_float_type(value.dtype)
 
     def _widened(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return _each(self._widened, value)
         if self._is_float_array(value) and value.dtype.itemsize == 2:
             return self.asarray(value, compute_type(value.dtype))
         return value
@@ -107,7 +108,13 @@ class Backend:
         return self.asarray(array, storage)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return backend_named, (self.name, self.kernels)
+        # The tuned kernels are stored as the default, so that a pickle opens on any install.
+        return backend_named, (self.name, "plain" if self.kernels == "plain" else None)
+
+
+def _each(convert: Function, items: Any) -> Any:
+    """A list, a tuple or a named tuple of the same type, with each item converted."""
+    return getattr(items, "_make", type(items))(map(convert, items))
 
 
 class CpuBackend(Backend):
@@ -152,10 +159,8 @@ class CudaBackend(Backend):
     def _run_users_twin(self, function: Function, args: Any, options: Any) -> Any:
         call = inspect.signature(function).bind(*args, **options)
         call.apply_defaults()  # The NumPy function's defaults hold for both, so they cannot differ.
-        result = self._in_compute_type(TWINS[function], call.args, call.kwargs)
-        check_result(TWINS[function], result)
         self.runs_of_users_twins += 1
-        return result
+        return self._in_compute_type(partial(run_twin, TWINS[function]), call.args, call.kwargs)
 
     def adopt(self, value: Any) -> Tensor | None:
         if isinstance(value, DeviceArray):

@@ -270,17 +270,22 @@ class Layer:
             if device == "cpu":
                 expected = 'None, since only the "cuda" back end has kernels'
                 raise ValueError(error_message(self, "kernels", f"is {kernels!r}", expected))
-        return self._converted(backend_named(device, kernels or self.backend.kernels), None)
+        backend = backend_named(device, kernels or self.backend.kernels)
+        return self._converted(backend, None, keep_kernels=kernels is None)
 
     def astype(self, dtype: DTypeLike) -> Self:
         """A copy whose parameters are stored as float16, bfloat16, float32 or float64."""
-        return self._converted(self.backend, checks.storage_type(self, dtype))
+        return self._converted(self.backend, checks.storage_type(self, dtype), keep_kernels=True)
 
-    def _converted(self, backend: Backend, dtype: np.dtype | None) -> Self:
+    def _converted(
+        self, backend: Backend, dtype: np.dtype | None, keep_kernels: bool = False
+    ) -> Self:
+        """With `keep_kernels`, a child that is on the cuda back end already keeps its own."""
         not_copied = {id(p.value): p.value for p in self._state().values()}  # replaced below
         twin = copy.deepcopy(self, not_copied)
         for layer in (twin, *twin._tree().layers.values()):
-            layer.backend = backend
+            if not (keep_kernels and layer.device == backend.name == "cuda"):
+                layer.backend = backend
         buffer_dtype = None if dtype is None else compute_type(dtype)
         for arrays, wanted in ((twin._parameters(), dtype), (twin._buffers(), buffer_dtype)):
             for held, (name, *_) in aliases(arrays).items():

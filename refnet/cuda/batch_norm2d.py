@@ -40,8 +40,9 @@ def batch_norm2d_forward(
     blocks, threads = cover(channels)
     if train:
         before, running = running, (empty_like(weight), empty_like(weight))
+        centered = empty_like(x)
         launch(batch_statistics_kernel)[blocks, threads](
-            x, before, eps, momentum, y, statistics, running
+            x, before, eps, momentum, centered, statistics, running
         )
     else:
         launch(running_statistics_kernel)[blocks, threads](running, eps, statistics)

@@ -24,7 +24,7 @@ def linear_forward_kernel(x: Array, weight: Array, bias: Array, y: Array) -> Non
     """One thread computes one element of y."""
     j, i = cuda.grid(2)
     if i < y.shape[0] and j < y.shape[1]:
-        total = bias[j]
+        total = float64(bias[j])
         for k in range(x.shape[1]):
             total += x[i, k] * weight[j, k]
         y[i, j] = total

@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from refnet._util.instrumentation import sanitizing
+from refnet.cuda.runtime.arrays import DeviceArray
+
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
@@ -49,18 +52,27 @@ def _check_is_a_pair(numpy_function: Function, twin: Function) -> None:
         raise mismatch
 
 
-def check_result(twin: Function, result: Any) -> None:
-    """Refuse what no kernel can have filled."""
-    if result is None or _has_host_array(result):
+def run_twin(twin: Function, /, *args: Any, **options: Any) -> Any:
+    """Call a twin, and refuse what no kernel can have filled.
+
+    Under the sanitizer, as in `check_parity`, it is also an error if the twin changes an input.
+    """
+    inputs = _arrays_in((args, tuple(options.values())), DeviceArray) if sanitizing.get() else []
+    before = [np.asarray(x).tobytes() for x in inputs]
+    result = twin(*args, **options)
+    if before != [np.asarray(x).tobytes() for x in inputs]:
+        raise ValueError(f"{twin.__name__} changed an input; expected it to fill new arrays")
+    if result is None or _arrays_in(result, np.ndarray):
         got = "nothing" if result is None else "a NumPy array"
         expected = "device arrays, such as refnet.cuda.empty makes for a kernel to fill"
         raise TypeError(f"{twin.__name__} returned {got}; expected {expected}")
+    return result
 
 
-def _has_host_array(result: Any) -> bool:
-    if isinstance(result, tuple):
-        return any(map(_has_host_array, result))
-    return isinstance(result, np.ndarray)
+def _arrays_in(value: Any, kind: type) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return [array for item in value for array in _arrays_in(item, kind)]
+    return [value] if isinstance(value, kind) else []
 
 
 def _check_is_function(what: str, value: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refnet._util.instrumentation import sanitize
+from refnet.core.backends import PLAIN
 from refnet.core.layer import Layer
 from refnet.cuda import DeviceArray
 from refnet.cuda.runtime.choice import describe_run
@@ -53,7 +54,8 @@ def check_parity(
     dy = random_gradient(layer.on("cpu")(*inputs, **options))  # on a copy, as it may change buffers
     dtype = next(iter(named_outputs(dy).values())).dtype
     results = {"cpu": both_passes(cpu, inputs, dy, **options)}
-    runs_before = cuda.backend.runs_of_users_twins
+    backends = {layer.backend for layer in (cuda, *cuda._tree().layers.values())}
+    runs_before = sum(backend.runs_of_users_twins for backend in backends)
     with sanitize():
         y, cache = cuda.forward(*inputs, **options)
         results["cuda"] = finish_passes(cuda, inputs, y, cache, dy)
@@ -62,8 +64,8 @@ def check_parity(
 
     # A plain kernel adds a row's terms in order, in float64, which for a narrower type is at least
     # as accurate as adding them in blocks. A user's twin may add them in any order and type.
-    in_order = cuda.backend.kernels == "plain" and dtype == np.float64
-    in_order |= cuda.backend.runs_of_users_twins > runs_before
+    in_order = PLAIN in backends and dtype == np.float64
+    in_order |= sum(backend.runs_of_users_twins for backend in backends) > runs_before
     expected = expected_of_layer(
         layer.on("cpu"),
         inputs,
@@ -89,7 +91,7 @@ def check_parity(
         return comparison
 
     names = expected | results["cpu"] | results["cuda"]
-    where = describe_run(cuda.backend.kernels)
+    where = describe_run(*sorted(str(backend.kernels) for backend in backends))
     title = f"{type(layer).__name__} in {dtype}, cpu and cuda ({where}) against float64"
     verdicts = ((name, verdict(name, device)) for name in names for device in results)
     # Zeros that are right prove nothing about a tied weight, so they are listed only if wrong.

@@ -1,5 +1,7 @@
 """A user's NumPy function and its twin, behind `self.backend.run`."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
@@ -79,6 +81,40 @@ def test_a_mistake_is_named(twin, message):
         backend_named("cuda").run(double, to_device([1.0]))
 
 
+@pytest.mark.parametrize("container", [tuple, list])
+def test_arrays_inside_a_container_are_widened(container, device):
+    def squared(dy, kept):
+        return [dy * (kept[0] * kept[0]) / 1000]
+
+    @implements(squared)
+    def squared_on_device(dy, kept):
+        return [to_device(squared(np.asarray(dy), [np.asarray(kept[0])])[0])]
+
+    backend = backend_named(device)
+    dy, x = (backend.asarray(np.float16([value]), np.float16) for value in (1, 300))
+    (y,) = backend.run(squared, dy, container([x]))
+    assert (y.dtype, np.asarray(y).tolist()) == (np.float16, [90])
+
+
+class Doubled(NamedTuple):
+    x: object
+
+
+@cuda.jit
+def double_in_place_kernel(arrays):
+    arrays.x[cuda.grid(1)] *= 2
+
+
+def test_a_twin_that_changes_its_input_is_stopped(dtype):
+    @implements(double)
+    def double_on_device(x):
+        launch(double_in_place_kernel)[1, len(x)](Doubled(x))
+        return x
+
+    with pytest.raises(ValueError, match="double_on_device changed an input"):
+        backend_named("cuda").run(double, to_device(np.ones(3, dtype)))
+
+
 def test_swapped_arguments_are_refused():
     with pytest.raises(TypeError, match="expected the arguments of pick"):
         implements(pick)(lambda x, indices, factor: x)
@@ -134,7 +170,7 @@ def count_to(n, total):
 
 def test_the_launcher_takes_the_limit_that_its_error_names():
     total = np.zeros(1)
-    with pytest.raises(KernelError, match="max_instructions="):
+    with pytest.raises(KernelError, match=r"launch\(kernel, max_instructions="):
         launch(count_to, max_instructions=50, emulated=True)[1, 1](100, total.copy())
     launch(count_to, max_instructions=None, emulated=True)[1, 1](100, total)
     assert total[0] == 4950

@@ -130,6 +130,26 @@ def test_the_choice_stays_with_the_layer_and_its_children(launches):
     assert "plain kernels, compiled by" in check_parity(layer, np.float32([[1, 2, 4, 8]])).title
 
 
+@pytest.mark.nvidia
+def test_copies_of_a_model_keep_each_childs_kernels():
+    model = refnet.Sequential(*(refnet.Tanh().on("cuda", k) for k in ("plain", "tuned")))
+    for copy in model.astype("float16"), model.on("cuda"):
+        assert [child.backend.kernels for child in copy.layers] == ["plain", "tuned"]
+    assert "plain and tuned kernels" in check_parity(model, np.float32([1, 2])).title
+
+
+@pytest.mark.nvidia
+def test_a_pickle_of_the_tuned_kernels_opens_without_them(monkeypatch):
+    stored = pickle.dumps(refnet.Linear(2, 2).on("cuda"))
+    monkeypatch.setattr("refnet.compiler.availability.has_nvvm", lambda: False)
+    assert pickle.loads(stored).backend.kernels == "plain"
+
+
+def test_a_large_bias_does_not_swallow_the_products():
+    layer = refnet.Linear(16, 1, weight_init=1, bias_init=2**24).on("cuda", "plain")
+    assert float(layer(np.ones(16, np.float32))) == 2**24 + 16
+
+
 @pytest.mark.parametrize(
     "expected",
     [

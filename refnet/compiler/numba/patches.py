@@ -126,6 +126,12 @@ _IN_NUMBA_CUDA = (
 
 _IN_BUILT_IN_TARGET = (
     Patch(
+        "numba.core.base:BaseContext._compile_subroutine_no_cache",
+        replacements.divide_as_a_kernel_does,
+        When.COMPILING,
+        "Numba's own helpers would raise on a division by 0, which silently ends the thread.",
+    ),
+    Patch(
         "numba.cuda.dispatcher:_Kernel.__init__",
         replacements.refuse_newer_options,
         When.COMPILING,

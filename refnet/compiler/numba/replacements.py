@@ -59,6 +59,17 @@ def refuse_newer_options(original: Function, kernel: Any, *args: Any, **options:
     original(kernel, *args, **options)
 
 
+def divide_as_a_kernel_does(
+    original: Function, context: Any, *args: Any, flags: Any = None, **options: Any
+) -> Any:
+    """A helper, such as that for `x ** -2`, gets the error model of the kernel that calls it."""
+    from numba.core import compiler
+
+    flags = flags or compiler.Flags()
+    flags.error_model = "python" if context.error_model.raise_on_fp_zero_division else "numpy"
+    return original(context, *args, flags=flags, **options)
+
+
 def bind_arguments(original: Function, dispatcher: Any, args: Any, keywords: Any) -> Any:
     _, args = dispatcher.fold_argument_types(args, keywords)
     return original(dispatcher, args, {})

@@ -8,8 +8,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from refnet._util.dtypes import is_bfloat16
 from refnet.compiler.architectures import Resources
-from refnet.compiler.availability import has_numba_cuda, has_nvvm, numba_module
+from refnet.compiler.availability import (
+    has_numba_cuda,
+    has_nvvm,
+    numba_module,
+    require_nvidia_compiler,
+)
 from refnet.compiler.numba import linking, patches
 from refnet.compiler.numba.lock import compiler_lock
 
@@ -35,6 +43,8 @@ def generator_of(value: Any) -> Any:
 
 def type_of(argument: Any) -> Any:
     """The type that Numba gives an argument at a real launch."""
+    if isinstance(argument, np.ndarray | np.generic) and is_bfloat16(argument.dtype):
+        require_nvidia_compiler("bfloat16 in a kernel of your own")
     return numba_module("core.typing.typeof").typeof(argument)
 
 

@@ -153,4 +153,5 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
 
 
 def _each(convert: Callable[[Any], Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(_each(convert, arg) if type(arg) is tuple else convert(arg) for arg in args)
+    converted = (_each(convert, arg) if isinstance(arg, tuple) else convert(arg) for arg in args)
+    return getattr(args, "_make", tuple)(converted)  # A named tuple keeps its type.

@@ -54,7 +54,8 @@ class Machine:
         if max_instructions and lanes.instructions > max_instructions:
             message = (
                 f"is still running after {max_instructions:,} instructions. If its loop does "
-                "end, raise emulate(kernel, max_instructions=...) or refnet run --max-instructions"
+                "end, raise the limit: launch(kernel, max_instructions=...), the same for "
+                "emulate, or refnet run --max-instructions"
             )
             raise lanes.error(block.instructions[-1], lanes.running[0], message)
 

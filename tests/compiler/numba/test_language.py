@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from numba import cuda
 from numba.cuda import random
 
-from refnet.emulator import emulate
+from refnet.emulator import KernelError, emulate, profile
 from tests.helpers import assert_close
 
 FULL = 0xFFFFFFFF
@@ -117,3 +118,36 @@ def test_random_numbers_are_those_of_xoroshiro128_plus():
         s0, s1 = rotate(s0, 55) ^ s1 ^ (s1 << 14) % 2**64, rotate(s1, 36)
     assert out[:2].tolist() == uniform[:2]
     assert_close(out[2], math.sqrt(-2 * math.log(uniform[2])) * math.cos(math.tau * uniform[3]))
+
+
+def test_zero_to_a_negative_power_is_infinite_and_the_thread_goes_on():
+    @cuda.jit
+    def powers(x, n, out):
+        out[0], out[1] = x**-2, x**n
+
+    out = np.zeros(2)
+    emulate(powers)[1, 1](0.0, -3, out)
+    assert out.tolist() == [math.inf, math.inf]
+
+
+@pytest.mark.base
+def test_bfloat16_in_a_users_kernel_names_what_it_needs():
+    with pytest.raises(RuntimeError, match=r"bfloat16 .* needs NVIDIA's compiler"):
+        emulate(cuda.jit(lambda x: None))[1, 1](np.zeros(1, bfloat16))
+
+
+def test_each_arm_of_an_if_keeps_its_store_and_its_line():
+    @cuda.jit
+    def relu(x, y):
+        i = cuda.grid(1)
+        if x[i] > 0:
+            y[i] = x[i]
+        else:
+            y[i] = 0
+
+    x = np.float32([1, -1] * 16)
+    with profile() as counts:
+        emulate(relu)[1, 32](x, np.empty_like(x))
+    assert (counts.requests, counts.sectors) == (3, 12)  # a load and two stores, of 128 bytes each
+    with profile(), pytest.raises(KernelError, match=r"`y\[i\] = 0`.* out of bounds"):
+        emulate(relu)[1, 32](x, np.empty(31, np.float32))

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from refnet.compiler.availability import require_nvidia_compiler
+from refnet.compiler.numba.nvptx.accesses import with_accesses_pinned, with_accesses_unpinned
 from refnet.compiler.numba.nvptx.intrinsics import with_llvm_intrinsics
 from refnet.compiler.numba.nvptx.layout import in_flow_order
 from refnet.compiler.numba.nvptx.libdevice import with_libdevice
@@ -35,10 +36,10 @@ def compile_ir(modules: list[str], cc: tuple[int, int], fastmath: bool) -> str:
     module.verify()
 
     machine = _target_machine(cc)
-    _optimize(module, machine)
+    module = _optimized(module, machine)
     if any(function.name == "numba_attempt_nocopy_reshape" for function in module.functions):
         require_nvidia_compiler("reshape in a kernel")  # numba-cuda has that function in C++.
-    lines = SourceLines(str(module))
+    lines = SourceLines(with_accesses_unpinned(str(module)))
     ptx = machine.emit_assembly(llvm.parse_assembly(lines.numbered_ir))
     return lines.restore(in_flow_order(ptx))
 
@@ -59,7 +60,7 @@ def _in_llvms_dialect(module: str, fastmath: bool) -> str:
     return module.replace("define linkonce_odr ", "define weak_odr ")
 
 
-def _optimize(module: Any, machine: Any) -> None:
+def _optimized(module: Any, machine: Any) -> Any:
     """Loops are not unrolled, since threads with different counts would then fall out of step."""
     import llvmlite.binding as llvm
 
@@ -69,9 +70,13 @@ def _optimize(module: Any, machine: Any) -> None:
 
     inliner = llvm.create_new_module_pass_manager()
     inliner.add_always_inliner_pass()
+    inliner.add_sroa_pass()  # It moves variables to registers, so the accesses left are to arrays.
     inliner.run(module, llvm.create_pass_builder(machine, options))
+
+    module = llvm.parse_assembly(with_accesses_pinned(str(module)))
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
+    return module
 
 
 @cache
