@@ -24,7 +24,7 @@ class Job:
     dtype: str = "float32"
 
 
-FULL_JOB = Job(width=32, batch_size=128, steps=80, lr=0.02)
+FULL_JOB = Job(width=32, batch_size=96, steps=50, lr=0.03)
 SMALL_JOB = Job(width=8, batch_size=32, steps=10, lr=0.05, test_images=96)  # for the simulator
 
 

@@ -38,21 +38,24 @@ collect_ignore = NEED_NVIDIA if why_no_nvidia_compiler() else []
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without REFNET_THOROUGH=1, leave out slow tests, to stay well under eight minutes.
+    """Leave out the tests for the other compiler, and the slow ones unless they are asked for.
 
-    `@pytest.mark.thorough` leaves out a whole test. With `dtype=["float32"]` it keeps the runs in
-    which that parameter has one of those values. Tests for the other compiler are left out too.
+    `@pytest.mark.thorough` leaves out a whole test without REFNET_THOROUGH=1, which CI sets. With
+    `dtype=["float32"]` it keeps the runs in which that parameter has one of those values.
+    `@pytest.mark.exhaustive` does the same with REFNET_EXHAUSTIVE=1, which CI has no time for.
     """
     cannot_run = "nvidia" if why_no_nvidia_compiler() else "base"
 
-    def is_kept(item):
-        if item.get_closest_marker(cannot_run):
-            return False
-        mark = item.get_closest_marker("thorough")
-        if mark is None or os.environ.get("REFNET_THOROUGH"):
+    def is_asked_for(item, level):
+        mark = item.get_closest_marker(level)
+        if mark is None or os.environ.get(f"REFNET_{level.upper()}"):
             return True
         kept = (item.callspec.params[name] in values for name, values in mark.kwargs.items())
         return bool(mark.kwargs) and all(kept)
+
+    def is_kept(item):
+        asked_for = is_asked_for(item, "thorough") and is_asked_for(item, "exhaustive")
+        return asked_for and not item.get_closest_marker(cannot_run)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)

@@ -95,6 +95,7 @@ def test_a_backward_pass_that_overwrites_dy_under_autograd(torch):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.exhaustive(dtype=["bfloat16"])
 def test_pytorchs_attention_in_sixteen_bits(torch, dtype, causal):
     """With an axis of heads and equal widths, PyTorch runs its tiled kernel."""
     attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)

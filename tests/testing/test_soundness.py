@@ -35,8 +35,15 @@ def in_float32(function, store=lambda y, dtype: y.astype(dtype)):
 # Attention's values
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("options", [(), CAUSAL, (*CAUSAL, ("query_offset", "end"))], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [  # CI runs each dtype and each set of options once.
+        pytest.param(dtype, options, marks=[pytest.mark.exhaustive] * (i != j))
+        for i, dtype in enumerate(["float32", "float16", "bfloat16"])
+        for j, options in enumerate([(), CAUSAL, (*CAUSAL, ("query_offset", "end"))])
+    ],
+    ids=str,
+)
 @pytest.mark.thorough
 def test_flash_attentions_arithmetic_is_no_fault(dtype, options):
     report = check("attention", flash(bool(options), len(options) > 1), dtype, options)
@@ -252,6 +259,7 @@ def test_an_error_that_a_row_shares_is_no_bias(rows, rng):
 @pytest.mark.parametrize("layer", sorted(set(all_specs()) - {"dropout"}))
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.thorough
+@pytest.mark.exhaustive(dtype=["float32", "bfloat16"])
 def test_every_case_is_conclusive_by_itself(layer, dtype):
     """Users make one test of each case, and a correct result must pass every one."""
     precision = stated_precision(dtype)

@@ -75,7 +75,8 @@ print(tries, sorted(moments), signal.getsignal(signal.SIGINT) is signal.default_
 @pytest.mark.parametrize(
     ("moments", "executor"),
     [
-        ("numba.np.ufunc refnet.emulator.ptx.parser numba.cuda.cpython.listobj", "emulator"),
+        ("numba.np.ufunc numba.cuda.cpython.listobj", "emulator"),
+        ("refnet.emulator.ptx.parser", "emulator"),
         ("numba.cuda.dispatcher refnet.cuda.language os.rename", "emulator"),
         ("numba.cuda.simulator.kernelapi refnet.cuda.grid", "simulator"),
     ],

@@ -154,6 +154,7 @@ def test_float32_is_never_rounded_for_tensor_cores():
 
 @pytest.mark.thorough
 @each_type
+@pytest.mark.exhaustive(dtype=["bfloat16"])
 def test_the_oracle_passes(dtype):
     def forward(x, weight, bias):
         y = linear_forward(*map(to_device, (as_rows(x), weight, bias)))

@@ -2,7 +2,7 @@
 
 With REFNET_THOROUGH=1, as in CI, a covering sample is compiled to PTX. The largest variant of each
 kernel is also built as a real launch would build it, for a T4 and an H100 in turn. With
-REFNET_ALL_VARIANTS=1 as well, every variant is compiled, and built for both.
+REFNET_EXHAUSTIVE=1 as well, every variant is compiled, and built for both.
 """
 
 import inspect
@@ -34,7 +34,7 @@ from refnet.layers.reduction import OPS
 from refnet.testing.examples import examples
 from tests.helpers import ROOT
 
-EVERY_VARIANT = bool(os.environ.get("REFNET_ALL_VARIANTS"))
+EVERY_VARIANT = bool(os.environ.get("REFNET_EXHAUSTIVE"))
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 SOURCES = {
     path.stem: path.read_text("utf-8") for path in (ROOT / "refnet/cuda/tuned").rglob("*.py")

@@ -352,13 +352,14 @@ def test_the_profiler_counts_by_array_and_line():
 
 PROGRAM = """
 import os, sys
+from importlib.machinery import PathFinder
 
-class Hiding:
-    def find_spec(self, name, path, target=None):
-        if name in {missing}:
-            raise ModuleNotFoundError(name)
+class Hiding(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path, target=None):
+        return None if name in {missing} else super().find_spec(name, path, target)
 
-sys.meta_path.insert(0, Hiding())
+sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
 {before_import}
 import numpy as np, triton, triton.language as tl
 

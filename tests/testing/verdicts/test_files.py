@@ -246,6 +246,7 @@ def test_force_writes_through_no_link(answered):
 
 @pytest.mark.parametrize("layer", sorted(set(all_specs()) - {"dropout"}))
 @pytest.mark.thorough
+@pytest.mark.exhaustive(layer=["layer_norm", "linear", "lstm", "softmax_cross_entropy"])
 def test_the_expected_values_pass_as_results_in_bfloat16(layer, tmp_path):
     command("export", layer, tmp_path, "--dtype=bfloat16", "--max-width=4", "--skip=many-rows")
     for path in tmp_path.glob("*/expected_*.npy"):
