@@ -62,10 +62,10 @@ def check_parity(
     for twin in (cpu, cuda):
         results[twin.device] |= {name: np.asarray(b) for name, b in twin.buffers.items()}
 
-    # A plain kernel adds a row's terms in order, in float64, which for a narrower type is at least
-    # as accurate as adding them in blocks. A user's twin may add them in any order and type.
-    in_order = PLAIN in backends and dtype == np.float64
-    in_order |= sum(backend.runs_of_users_twins for backend in backends) > runs_before
+    # Plain kernels add a row's terms in order, in float64, and users' twins are taught to. Only in
+    # float64 does that show. In a narrower type the wider allowance would hide a dropped term.
+    ran_a_twin = sum(backend.runs_of_users_twins for backend in backends) > runs_before
+    in_order = dtype == np.float64 and (PLAIN in backends or ran_a_twin)
     expected = expected_of_layer(
         layer.on("cpu"),
         inputs,

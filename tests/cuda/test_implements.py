@@ -127,23 +127,21 @@ def test_run_takes_the_numpy_function(wrong):
 
 
 @cuda.jit
-def sum_in_order_kernel(x, y):
-    total = np.float32(0)
-    for value in x:
+def sum_in_order_kernel(x, first, y):
+    total = 0.0
+    for value in x[first:]:
         total += value
     y[0] = total
 
 
-def test_a_twin_may_add_in_order():
-    """In float32 these equal terms lose more in order than any sum in blocks does."""
-
+def layer_that_sums(dropped_terms):
     def total(x):
         return x.sum(keepdims=True)
 
     @implements(total)
     def total_on_device(x):
         y = empty(1, x.dtype)
-        launch(sum_in_order_kernel)[1, 1](x, y)
+        launch(sum_in_order_kernel)[1, 1](x, dropped_terms, y)
         return y
 
     class Total(refnet.Layer):
@@ -153,7 +151,15 @@ def test_a_twin_may_add_in_order():
         def backward(self, dy, cache):
             return (None,), {}
 
-    check_parity(Total(), np.full(4096, 0.1, np.float32)).assert_ok()
+    return Total()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_twin_may_add_in_order_but_not_drop_a_term(dtype):
+    """In float64 these equal terms lose more in order than any sum in blocks does."""
+    x = np.full(8192, 0.1, dtype)
+    check_parity(layer_that_sums(dropped_terms=0), x).assert_ok()
+    assert not check_parity(layer_that_sums(dropped_terms=1), x).ok
 
 
 def test_len_is_that_of_the_first_axis():
