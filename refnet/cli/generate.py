@@ -8,7 +8,7 @@ import typer
 
 from refnet._util.tables import without_escapes
 from refnet.cli.terminal import DEFAULT_DTYPE, Dtype, KernelsOption, fail, usable_kernels
-from refnet.cuda.runtime.choice import describe_run, executor
+from refnet.cuda.runtime.choice import current_executor, describe_run
 from refnet.models.language_model import LanguageModel
 from refnet.models.loading import load_pretrained
 
@@ -89,11 +89,11 @@ def _tokens_to_add(asked: int | None, prompt: int, positions: int) -> int:
 
 def _about_speed(kernels: str, model: LanguageModel, tokens: int) -> str:
     where = f"Running on the {describe_run(kernels)}."
-    if executor() == "gpu":
+    if current_executor().is_gpu:
         return where
     weights = sum(param.size for param in model.params.values())
     seconds = max(weights * EMULATED_SECONDS_PER_WEIGHT, 1)
-    pace = "about" if executor() == "emulator" else "far more than"
+    pace = "about" if current_executor().compiles else "far more than"
     return (
         f"{where} That is slow: expect {pace} "
         f"{_duration(seconds)} a token, and {_duration(seconds * tokens)} for {tokens}. "

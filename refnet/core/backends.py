@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refnet import cpu
+from refnet._util.containers import map_items, map_leaves
 from refnet._util.dlpack import is_on_a_gpu
 from refnet._util.dtypes import compute_type, is_float_type
 from refnet.cpu import arithmetic
@@ -82,10 +83,10 @@ class Backend:
         """
         floats = filter(self._is_float_array, (*args, *options.values()))
         storage = next((array.dtype for array in floats), None)
-        wide_options = {name: self._widened(value) for name, value in options.items()}
-        result = function(*map(self._widened, args), **wide_options)
+        wide_options = {name: map_leaves(self._widened, value) for name, value in options.items()}
+        result = function(*map_leaves(self._widened, args), **wide_options)
         if isinstance(result, tuple | list):
-            return _each(partial(self._stored, storage=storage), result)
+            return map_items(partial(self._stored, storage=storage), result)
         return self._stored(result, storage)
 
     def _is_float_array(self, value: Any) -> bool:
@@ -93,8 +94,6 @@ class Backend:
         return is_array and is_float_type(value.dtype)
 
     def _widened(self, value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return _each(self._widened, value)
         if self._is_float_array(value) and value.dtype.itemsize == 2:
             return self.asarray(value, compute_type(value.dtype))
         return value
@@ -110,11 +109,6 @@ class Backend:
     def __reduce__(self) -> tuple[Any, ...]:
         # The tuned kernels are stored as the default, so that a pickle opens on any install.
         return backend_named, (self.name, "plain" if self.kernels == "plain" else None)
-
-
-def _each(convert: Function, items: Any) -> Any:
-    """A list, a tuple or a named tuple of the same type, with each item converted."""
-    return getattr(items, "_make", type(items))(map(convert, items))
 
 
 class CpuBackend(Backend):

@@ -1,7 +1,4 @@
-"""Batch normalisation. A thread takes one channel for a sum, and one element for all else.
-
-The kernels get each array of shape (channels, 1) as a column, so channel c's entry is [c, 0].
-"""
+"""Batch normalisation. A thread takes one channel for a sum, and one element for all else."""
 
 from numba import cuda
 from numpy import float64

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from refnet._util.containers import map_leaves
 from refnet._util.dtypes import is_float_type
 from refnet.cuda.runtime.arrays import DeviceArray, shaped
 from refnet.cuda.runtime.choice import current_executor
@@ -52,12 +53,10 @@ class launch:
     def _run(self, blocks: Pair, threads: Pair, *args: Any) -> None:
         if math.prod(blocks):  # A GPU would refuse an empty grid.
             configuration = blocks, threads, DEFAULT_STREAM, 0
-            current_executor().launch(self._kernel, configuration, tuple(map(_argument, args)))
+            current_executor().launch(self._kernel, configuration, map_leaves(_argument, args))
 
 
 def _argument(arg: Any) -> Any:
-    if isinstance(arg, tuple):
-        return getattr(arg, "_make", tuple)(map(_argument, arg))  # A named tuple keeps its type.
     if not isinstance(arg, DeviceArray):
         return np.float64(arg) if isinstance(arg, float) else arg
     array = shaped(arg._buffer, arg.shape)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from refnet._util.containers import map_leaves
 from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
 from refnet._util.dtypes import as_dtype
 from refnet._util.first_use import defer_interrupts
@@ -77,7 +78,7 @@ class Launcher:
         raise TypeError("launch: give the grid first, as in launch(kernel)[blocks, threads](*args)")
 
     def _run(self, configuration: tuple[Any, ...], *args: Any) -> None:
-        args = _each(_imported, args)
+        args = map_leaves(_imported, args)
         if self._emulated or current_executor().is_emulating():
             from refnet.emulator import emulate
 
@@ -118,7 +119,7 @@ def _run_on_emulator(run: Callable[..., None], args: tuple[Any, ...]) -> None:
         _, _, after = copies.setdefault(id(buffer), (buffer, before, before.copy()))
         return shaped(after, arg.shape)
 
-    run(*_each(on_host, args))
+    run(*map_leaves(on_host, args))
     for copy in copies.values():
         _write_changes(*copy)
 
@@ -144,14 +145,9 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
             return arg
         return copies.setdefault(id(arg), (arg, current_executor().upload(arg.copy())))[1]
 
-    device_args = _each(on_device, args)
+    device_args = map_leaves(on_device, args)
     with defer_interrupts():  # The first launch compiles.
         current_executor().retrying(kernel[configuration])(*device_args)
     for array, buffer in copies.values():
         if array.flags.writeable:
             array[...] = current_executor().download(buffer)
-
-
-def _each(convert: Callable[[Any], Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
-    converted = (_each(convert, arg) if isinstance(arg, tuple) else convert(arg) for arg in args)
-    return getattr(args, "_make", tuple)(converted)  # A named tuple keeps its type.

@@ -72,7 +72,7 @@ def choose_kernels(wanted: str | None = None) -> str:
 def describe_run(*kernels: str | None) -> str:
     """For reports: what runs the kernels, which they are, and what compiles them."""
     compiler = f", compiled by {availability.compiler_name()}" * current_executor().compiles
-    return f"{executor()}, {' and '.join(map(choose_kernels, kernels or [None]))} kernels{compiler}"
+    return f"{executor()}, {' and '.join(map(choose_kernels, kernels))} kernels{compiler}"
 
 
 # Each executor is imported only if it is chosen, since each needs packages that the others do not.

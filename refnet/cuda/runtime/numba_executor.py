@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet._util.containers import map_leaves
 from refnet._util.dtypes import as_bits
 from refnet._util.first_use import defer_interrupts
 from refnet._util.instrumentation import profiles
@@ -88,8 +89,8 @@ def emulate_on_copies(kernel: Kernel, configuration: Configuration, args: tuple[
     def on_host(arg: Any) -> Any:
         if hasattr(arg, "copy_to_host"):
             return copies.setdefault(id(arg), (arg, copy_to_host(arg)))[1]
-        return getattr(arg, "_make", tuple)(map(on_host, arg)) if isinstance(arg, tuple) else arg
+        return arg
 
-    emulate(kernel, max_instructions=None)[configuration](*on_host(args))
+    emulate(kernel, max_instructions=None)[configuration](*map_leaves(on_host, args))
     for buffer, host in copies.values():
         copy_to_device(buffer, host)
