@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from refnet._util.dtypes import compute_type
+from refnet._util.tracebacks import keep_compile_error_short
 from refnet.core.backends import CPU, Backend, Tensor
 from refnet.core.caches import option_names
 from refnet.core.inputs import as_numbers
@@ -68,7 +69,11 @@ def wrap_forward(forward: Method) -> Method:
         if layer.backend is CPU:
             result = forward_on_copies(forward, (layer, *inputs), options)
         else:
-            result = forward(layer, *inputs, **options)
+            try:
+                result = forward(layer, *inputs, **options)
+            except Exception as error:  # A user's twin may have a kernel that does not compile.
+                keep_compile_error_short(error)
+                raise
         match result:
             # A cache that has an origin already is a child's, which this layer only passes on.
             case tuple((_, cache)) if hasattr(type(cache), "_is_cache_type") and not cache.origin:
@@ -84,7 +89,12 @@ def wrap_backward(backward: Method) -> Method:
 
     @wraps(backward)
     def wrapper(layer: Any, /, *args: Any, **options: Any) -> Any:
-        match result := backward(layer, *args, **options):
+        try:
+            result = backward(layer, *args, **options)
+        except Exception as error:
+            keep_compile_error_short(error)
+            raise
+        match result:
             case tuple((dinputs, dict(grads))) if grads:
                 if ties := layer._ties():  # A loop over `grads` must reach the last name last.
                     grads = {n: grads[n] for n in layer._parameters() if n in grads} | grads

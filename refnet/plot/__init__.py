@@ -4,11 +4,12 @@ Each draws on `ax`, or on a new figure, and returns the axes. What colour tells 
 lightness tells apart too.
 """
 
+from refnet.plot.accesses import memory_accesses
 from refnet.plot.activations import activation_errors
 from refnet.plot.derivatives import gradient_check, jacobian
 from refnet.plot.errors import error_growth, error_map
 from refnet.plot.forecasts import forecast
-from refnet.plot.kernels import memory_accesses, roofline
+from refnet.plot.kernels import roofline
 from refnet.plot.training import gradient_flow, gradient_norms, loss_curves
 
 __all__ = [

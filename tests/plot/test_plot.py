@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 import refnet
 from refnet import plot
+from refnet.emulator import KernelError
 from refnet.emulator.tools.profiler import Profile, Request
 from refnet.testing import check_activations
 
@@ -129,6 +130,8 @@ def test_a_roofline_rises_to_the_balance_and_then_is_flat(ax):
         ("forecast", ([1], [[1, 2, 3]], [1, 2]), "actual has shape"),
         ("memory_accesses", (Profile(), "x"), r"profile\(trace=True\)"),
         ("memory_accesses", (traced("global", [0]), "x"), "nothing reads 'x'; the trace has: "),
+        ("memory_accesses", (traced("global", [0]),), "name an array; the trace has: reads "),
+        ("memory_accesses", (KernelError("out of bounds"),), "not a race: out of bounds"),
         ("roofline", ({"a": 0}, 10), "expected positive"),
     ],
 )

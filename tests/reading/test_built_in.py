@@ -5,6 +5,7 @@ import pytest
 
 import refnet
 from refnet.cpu.softmax import softmax_backward
+from refnet.reading.listing import Listing
 from tests.helpers import ROOT, command, python
 
 BUILT_IN = sorted(refnet.LAYERS)
@@ -121,6 +122,20 @@ def test_the_html_is_highlighted_and_holds_the_code_as_text():
     assert '<span style="color' in page
     assert words(listing.rows[-1][0]) in words(html.unescape(re.sub("<[^>]*>", "", page)))
     assert re.search(r"def relu_forward.* │ def relu_forward", repr(listing))
+
+
+def test_in_html_a_long_line_wraps_to_beyond_its_own_indent():
+    code = f"def f():\n    if x:\n        return {' + '.join('x' * 20)}"
+    page = Listing(("a.py",), ((code,),))._repr_html_()
+    (indent,) = re.findall(r"padding-left:([\d.]+)em;text-indent:-\1em", page)
+    assert float(indent) > 8 * 0.6
+    assert html.unescape(re.sub("<[^>]*>", "", page)) == f"a.py{code}"
+
+
+def test_in_html_a_cell_carries_its_heading_unless_it_is_from_another_file():
+    rows = (("x = 1", "x = 2"), ("", "# From c.py\n\ny = 3"))
+    page = Listing(('a".py', "b.py"), rows)._repr_html_()
+    assert re.findall('data-heading="(.*?)"', page) == ["a&quot;.py", "b.py"]
 
 
 def test_reading_the_tuned_kernels_needs_no_numba():

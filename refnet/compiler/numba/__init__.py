@@ -11,6 +11,8 @@ patches.py              the table of what refnet replaces in Numba to compile ke
 replacements.py         the functions that it puts there
 device_patches.py       the table of what it replaces to put the emulator in a GPU's place
 built_in_additions.py   the parts of numba-cuda's language that the built-in target lacks
+errors.py               a short message for a kernel that does not compile
+remedies.py             what that message advises for the commonest mistakes
 checks.py               the variant of a kernel that checks its indices and its local arrays
 array_names.py          the Python names of shared arrays
 lock.py                 one compilation at a time

@@ -37,6 +37,11 @@ def _from_device(name: str) -> Function:
     return lambda *args, **options: getattr(_device, name)(*args, **options)
 
 
+def _only_hide_frames(original: Function, /, *args: Any, **options: Any) -> Any:
+    """Every replacement is wrapped in `hide_own_frames`, and that is all that this one is for."""
+    return original(*args, **options)
+
+
 def _refuse_code_for_a_gpu(original: Function, *args: Any, **options: Any) -> None:
     require_nvidia_compiler("compiling for a GPU")
 
@@ -66,6 +71,18 @@ _IN_BOTH = (
         _from_device("launch"),
         When.INSTALLED,
         "The emulator runs the kernel's PTX in the GPU's place.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:_LaunchConfiguration.__call__",
+        _only_hide_frames,
+        When.INSTALLED,
+        "The traceback of a kernel that does not compile should end at the program's launch.",
+    ),
+    Patch(
+        "numba.cuda.dispatcher:ForAll.__call__",
+        _only_hide_frames,
+        When.INSTALLED,
+        "So should that of a launch with `forall`.",
     ),
 )
 

@@ -9,7 +9,7 @@ from typing import Any
 from refnet._util.first_use import once
 from refnet.compiler import availability
 from refnet.compiler.architectures import architecture
-from refnet.compiler.numba import array_names, replacements
+from refnet.compiler.numba import array_names, errors, replacements
 from refnet.compiler.numba.lock import compiler_lock
 from refnet.compiler.numba.replacements import Compilation, compilation
 from refnet.compiler.patching import Function, Patch, apply
@@ -57,7 +57,7 @@ _IN_BOTH = (
         "numba.cuda.dispatcher:compile_cuda",
         replacements.compile_with_lines,
         When.COMPILING,
-        "Messages and profiles need line numbers, whether or not the decorator asks for them.",
+        "Messages and profiles need line numbers, even if the decorator or an error gives none.",
     ),
     Patch(
         "numba.cuda.cudaimpl:_get_unique_smem_id",
@@ -175,10 +175,13 @@ def compiling(cc: tuple[int, int]) -> Iterator[None]:
             return
         if not availability.has_numba_cuda():
             import refnet.compiler.numba.built_in_additions  # noqa: F401
-        token = compilation.set(Compilation(cc, indices=[]))
+        token = compilation.set(Compilation(cc, indices=[], failures=[]))
         try:
             with apply(PATCHES, When.COMPILING, only_if=partial(compilation.get, None)):
                 yield
+        except Exception as error:
+            errors.shorten(error, compilation.get().failures)
+            raise
         finally:
             compilation.reset(token)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from refnet.compiler.availability import has_nvvm, require_nvidia_compiler
 from refnet.compiler.numba.checks import write_index_check
+from refnet.compiler.numba.errors import Failure, failure_of
 from refnet.compiler.patching import Function
 
 _OPTIONS_OF_NUMBA_CUDA = ("forceinline", "launch_bounds", "lto", "shared_memory_carveout")
@@ -16,6 +17,7 @@ _OPTIONS_OF_NUMBA_CUDA = ("forceinline", "launch_bounds", "lto", "shared_memory_
 class Compilation(NamedTuple):
     cc: tuple[int, int]  # the compute capability to compile for
     indices: list[tuple[Any, Any, int]]  # of the element being located, each with its size and axis
+    failures: list[Failure]  # of the functions that the one being compiled has called so far
 
 
 compilation: ContextVar[Compilation] = ContextVar("compilation")  # the one in this thread, if any
@@ -48,8 +50,17 @@ def link_nrt(original: Function, kernel: Any, link: list[Any], context: Any, ir:
 
 
 def compile_with_lines(original: Function, *args: Any, **flags: Any) -> Any:
-    """debug=True gives line numbers and more, which lineinfo=True would cut down to the lines."""
-    return original(*args, **flags | {"lineinfo": not flags["debug"]})
+    """Compile a kernel or a device function. If that fails, note the line for its caller."""
+    # debug=True gives line numbers and more, which lineinfo=True would cut down to the lines.
+    flags["lineinfo"] = not flags["debug"]
+    failures = compilation.get().failures
+    own = slice(len(failures), None)
+    try:
+        return original(*args, **flags)
+    except Exception as error:
+        if failure := failure_of(error, failures[own]):
+            failures[own] = [failure]
+        raise
 
 
 def refuse_newer_options(original: Function, kernel: Any, *args: Any, **options: Any) -> None:

@@ -12,6 +12,9 @@ from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu
 from refnet._util.dtypes import as_dtype
 from refnet._util.first_use import defer_interrupts
 from refnet._util.instrumentation import MAX_INSTRUCTIONS
+from refnet._util.tracebacks import hide_own_frames
+from refnet.compiler.availability import emulator_is_installed
+from refnet.compiler.numba.errors import shorten
 from refnet.cuda.interop.foreign import ForeignArray
 from refnet.cuda.runtime import arrays
 from refnet.cuda.runtime.arrays import DeviceArray, is_device_type, shaped
@@ -78,6 +81,7 @@ class Launcher:
     def __call__(self, *args: Any) -> None:
         raise TypeError("launch: give the grid first, as in launch(kernel)[blocks, threads](*args)")
 
+    @hide_own_frames
     def _run(self, configuration: tuple[Any, ...], *args: Any) -> None:
         args = map_leaves(_imported, args)
         if self._emulated or current_executor().is_emulating():
@@ -93,6 +97,8 @@ def _imported(arg: Any) -> Any:
     """Another library's array as a view that a kernel can write to. Anything else is unchanged."""
     if isinstance(arg, DeviceArray | np.ndarray):
         return arg
+    if emulator_is_installed.is_set() and hasattr(arg, "__cuda_array_interface__"):
+        return arg  # It is on the emulated device, where `emulate` finds it.
     if is_on_a_gpu(arg):
         try:
             return ForeignArray(arg)
@@ -147,8 +153,12 @@ def _run_on_device(kernel: Kernel, configuration: tuple[Any, ...], args: tuple[A
         return copies.setdefault(id(arg), (arg, current_executor().upload(arg.copy())))[1]
 
     device_args = map_leaves(on_device, args)
-    with defer_interrupts():  # The first launch compiles.
-        current_executor().retrying(kernel[configuration])(*device_args)
+    try:
+        with defer_interrupts():  # The first launch compiles.
+            current_executor().retrying(kernel[configuration])(*device_args)
+    except Exception as error:
+        shorten(error)
+        raise
     for array, buffer in copies.values():
         if array.flags.writeable:
             array[...] = current_executor().download(buffer)

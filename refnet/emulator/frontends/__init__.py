@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from refnet._util.instrumentation import MAX_INSTRUCTIONS
+from refnet._util.tracebacks import hide_own_frames
 from refnet.compiler.architectures import architecture
 from refnet.compiler.availability import why_no_compiler
 from refnet.compiler.numba import toolchain
@@ -52,13 +53,18 @@ def emulate(
     return EmulatedKernel(partial(numba_kernels.launch, kernel, options), unpack)
 
 
+@hide_own_frames
+def _launch(launch: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    return launch(*args, **named)
+
+
 class EmulatedKernel:
     def __init__(self, launch: Callable[..., Any], check: Callable[[Any], Any] = bool) -> None:
         self._launch, self._check = launch, check
 
     def __getitem__(self, configuration: Any) -> Callable[..., Any]:
         self._check(configuration)  # a mistake in the brackets is reported at the brackets
-        return partial(self._launch, configuration)
+        return partial(_launch, self._launch, configuration)
 
     def __call__(self, *args: Any, **named: Any) -> NoReturn:
         raise TypeError("the launch lacks its brackets: emulate(kernel)[blocks, threads](*args)")

@@ -125,6 +125,7 @@ def _parse(
         resources=resources if has_nvvm() else None,
         compiler=compiler_name(),
         variable_names={symbol: variable_of(symbol) for symbol in program.variables},
+        module=str(function.__module__),
     )
     return NumbaKernel(compiled, parameter_names(function, len(types)), types, overload)
 

@@ -103,6 +103,7 @@ def _parsed(compiled: Any, arch: Architecture) -> CompiledKernel:
             resources=partial(built_for, compiled),
             compiler="Triton",
             replicates_loads=True,
+            module=str(function.__module__),
         )
 
 

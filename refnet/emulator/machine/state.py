@@ -158,6 +158,7 @@ class Fault(Struct):
 
 
 class Warp(Struct):
+    executed: Lanes[i64]  # each thread's instructions, which only the profiler counts
     registers: Bytes
     constants: Bytes
     launch: "Launch"

@@ -6,12 +6,13 @@ from refnet.compiler.cuda_cpp.mangling import qualified_name
 from refnet.emulator.errors import LoadError
 from refnet.emulator.ptx import wmma
 from refnet.emulator.ptx.program import GRID_BARRIER, SYSTEM_CALLS
-from refnet.emulator.ptx.source_lines import quote
+from refnet.emulator.ptx.source_lines import Line, describe, quote
 from refnet.emulator.ptx.syntax import (
     MAX_NESTING,
     MAX_STATEMENTS,
     Function,
     Label,
+    Location,
     Scope,
     Statement,
     elements,
@@ -37,9 +38,10 @@ def check_calls(kernel: Function, linker: Linker) -> None:
     """Sizes are remembered, so a kernel that would grow huge when inlined is refused quickly."""
     sizes: dict[tuple[Function, int], int] = {}
     visited = 0
+    source: Line | None = None  # of the statement that is being looked at
 
     def size_of(scope: Scope, stack: tuple[Function, ...], depth: int) -> int:
-        nonlocal visited
+        nonlocal visited, source
         if depth > MAX_NESTING:
             raise LoadError(f"its calls and scopes are nested more than {MAX_NESTING} deep")
         size, visited = len(scope), visited + len(scope)
@@ -47,12 +49,15 @@ def check_calls(kernel: Function, linker: Linker) -> None:
         for statement in scope:
             if isinstance(statement, list):
                 size += size_of(statement, stack, depth + 1)
+            elif isinstance(statement, Location):
+                source = statement.users_line(stack[-1].module.files) or source
             elif isinstance(statement, Statement):
                 size += sum(map(len, statement.operands)) // 256 + cases * (
                     statement.opcode == "brx"
                 )
                 size += wmma.MAX_STATEMENTS * (statement.opcode == "wmma")
-                if statement.opcode == "call" and (callee := _callee(statement, stack, linker)):
+                is_call = statement.opcode == "call"
+                if is_call and (callee := _callee(statement, source, stack, linker)):
                     if (callee, depth) not in sizes:
                         sizes[callee, depth] = size_of(callee.body, (*stack, callee), depth + 1)
                     size += sizes[callee, depth]
@@ -63,7 +68,9 @@ def check_calls(kernel: Function, linker: Linker) -> None:
     size_of(kernel.body, (kernel,), 0)
 
 
-def _callee(instruction: Statement, stack: tuple[Function, ...], linker: Linker) -> Function | None:
+def _callee(
+    instruction: Statement, source: Line | None, stack: tuple[Function, ...], linker: Linker
+) -> Function | None:
     """None for a function that the emulator supplies, and for a call through a pointer."""
     call = Call.of(instruction)
     callee = linker.find(call.name, stack[-1].module)[0]
@@ -78,4 +85,7 @@ def _callee(instruction: Statement, stack: tuple[Function, ...], linker: Linker)
     else:
         return callee
     name = quote(qualified_name(call.name))
-    raise LoadError(f"line {instruction.line} of the PTX: the call of {name} {problem}")
+    place = f"line {instruction.line} of the PTX" + (
+        f", from {describe((source,))}" if source else ""
+    )
+    raise LoadError(f"{place}: the call of {name} {problem}")

@@ -20,7 +20,7 @@ from refnet.emulator.ptx.program import (
     Parameter,
     Program,
 )
-from refnet.emulator.ptx.source_lines import Line, Origin, code_of, is_the_compilers, quote
+from refnet.emulator.ptx.source_lines import Line, Origin, code_of, quote
 from refnet.emulator.ptx.syntax import (
     MAX_NESTING,
     Declaration,
@@ -261,8 +261,8 @@ class _Inliner:
         emit(Statement.of("trap"))
 
     def _locate(self, location: Location, module: Module) -> Origin:
-        file, number = module.files.get(location.place[0]), location.place[1]
-        own = (Line(file, number),) if file and number and not is_the_compilers(file) else ()
+        line = location.users_line(module.files)
+        own = (line,) if line else ()
         origin = (own + self._origins.get(location.inlined_at, ()))[-MAX_NESTING:]
         self._origins[location.place] = origin
         return origin

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from refnet.emulator.errors import LoadError
 from refnet.emulator.ptx.literals import TYPES, integer
-from refnet.emulator.ptx.source_lines import as_registered, quote
+from refnet.emulator.ptx.source_lines import Line, as_registered, is_the_compilers, quote
 
 MAX_CHARACTERS = 2**24
 MAX_STATEMENTS = 500_000  # in the text, and again once a kernel's calls are inlined
@@ -96,6 +96,11 @@ class Label(NamedTuple):
 class Location(NamedTuple):
     place: tuple[int, ...]  # file, line and column
     inlined_at: tuple[int, ...]
+
+    def users_line(self, files: dict[int, str]) -> Line | None:
+        """None if it has no line, or lies in one of the compiler's own files."""
+        file, number = files.get(self.place[0]), self.place[1]
+        return Line(file, number) if file and number and not is_the_compilers(file) else None
 
 
 Scope = list["Statement | Declaration | Label | Location | Scope"]

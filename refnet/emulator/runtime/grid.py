@@ -154,6 +154,7 @@ def _start(block: Block, number: i64) -> None:
     block.instructions, block.furthest, block.is_in_step, block.next = 0, -1, True, NULL
     for w in range(launch.warps):
         block.warps[w].first_thread = block.first_thread + w * WARP
+        block.warps[w].executed = 0
     fill(block.barriers, 0, NAMED_BARRIERS * size_of(NamedBarrier))
     if launch.polls:
         fill(block.last_lap, 0, 4 * launch.basic_block_count)

@@ -13,6 +13,7 @@ from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.program import Program
 from refnet.emulator.runtime.memory import MAX_ARRAYS, living_device_arrays
 from refnet.emulator.runtime.messages import Messages
+from refnet.emulator.runtime.supervision import supervisor
 from refnet.emulator.runtime.system_calls import Caller, CallError, make_call
 from refnet.emulator.tools.counters import Counters
 
@@ -31,6 +32,7 @@ class Host:
         self._launch, self._name, self._program = launch, name, program
         self._messages, self._memory, self._counters = messages, messages.memory, counters
         self._error: BaseException | None = None
+        self._charged = 0
         self._share_windows()
 
     def run(self, function: Any) -> None:
@@ -43,6 +45,7 @@ class Host:
             function(ctypes.byref(self._launch))
             if self._error:
                 raise self._error
+            self._charge()
         finally:
             self._error = None  # Its traceback refers to this object, and so to the arrays.
             server.close()
@@ -78,8 +81,14 @@ class Host:
             for array in living_device_arrays()[: MAX_ARRAYS - len(self._memory.arguments)]:
                 self._memory.add_argument("a device array", array)
             self._share_windows()
+        elif request == Request.SIGNALS:
+            self._charge()
         elif request == Request.TRACE and self._counters:
             self._counters.add_to_trace([region.name for region in self._memory.regions])
+
+    def _charge(self) -> None:
+        earlier, self._charged = self._charged, self._launch.work
+        supervisor.get().charge(self._charged - earlier)
 
     def _make_calls(self) -> None:
         access = Access.at(self._launch.access)
@@ -101,7 +110,7 @@ class Host:
         if not collectors:
             raise error from None
         for found in collectors:
-            found._add((self._name, identity), KernelError(f"kernel {self._name}: {error}"))
+            found._add((self._name, identity), error._with_prefix(f"kernel {self._name}"))
 
     def _share_windows(self) -> None:
         windows = self._memory.windows

@@ -28,6 +28,7 @@ from refnet.emulator.runtime.limits import Dim3
 from refnet.emulator.runtime.memory import Memory
 from refnet.emulator.runtime.messages import Messages
 from refnet.emulator.runtime.register_limit import check_registers
+from refnet.emulator.runtime.supervision import Operation, supervisor
 from refnet.emulator.tools.counters import Counters
 from refnet.emulator.tools.sanitizer.setup import SanitizedCode
 
@@ -58,6 +59,7 @@ class CompiledKernel:
     compiler: str | None = None  # what made its PTX, if that is known
     variable_names: dict[str, str] = field(default_factory=dict)  # the source's, by PTX symbol
     replicates_loads: bool = False  # whether spare threads load elements too, as Triton's do
+    module: str = ""  # the one that defines it, if it is a Python function
 
     def __post_init__(self) -> None:
         program = self.program
@@ -101,7 +103,19 @@ def execute(
 ) -> None:
     """`memory` holds the arrays that `parameters` point to."""
     grid, block, shared_bytes = limits.unpack(configuration)
-    with prefixed(f"kernel {kernel.name}"):
+    watcher = supervisor.get()
+    options = options._replace(
+        checked=options.checked and not watcher.first_thread_only,
+        max_instructions=watcher.max_instructions or options.max_instructions,
+    )
+    operation = Operation(
+        f"kernel {kernel.name}",
+        arrays=[*memory.arrays(), *kernel.variables.items()],
+        scalars=(grid, block, shared_bytes, parameters),
+        threads=math.prod(grid) * math.prod(block),
+        module=kernel.module,
+    )
+    with watcher.watching(operation), prefixed(operation.name):
         _check_launch(kernel, grid, block, shared_bytes, options)
         pairs = zip(kernel.program.parameters, parameters, strict=True)
         values = {p.name: value.ljust(p.size, b"\0")[: p.size] for p, value in pairs}
@@ -113,6 +127,8 @@ def execute(
             _describe_threads(launch, grid, block),
             _describe_memory(launch, kernel, values, memory),
         ]
+        if watcher.first_thread_only:
+            launch.blocks = launch.threads = 1  # gridDim and blockDim stay as they were launched.
         if options.checked:
             arguments = [region.record for region in memory.arguments]
             owned.append(kernel.sanitized.attach(launch, options.arch.cc, values, arguments))

@@ -82,6 +82,10 @@ class Memory:
         self.arguments.append(region)
         return start + first - low
 
+    def arrays(self) -> list[tuple[str, Any]]:
+        """The name and the array of each argument."""
+        return [(region.name, region.owners[0]) for region in self.arguments]
+
     def add_variable(self, name: str, space: Space, address: int, data: np.ndarray) -> None:
         """A variable of which there is one copy for all threads."""
         record = self._add(name, address, len(data), space, (data,)).record

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from refnet.emulator.codegen.routines import Plan
-from refnet.emulator.errors import KernelError
+from refnet.emulator.errors import KernelError, Race, RacingAccess
 from refnet.emulator.machine.faults import Kind, Remedy
 from refnet.emulator.machine.state import Space, Verb
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.program import MATRIX_INSTRUCTIONS
-from refnet.emulator.ptx.source_lines import describe
+from refnet.emulator.ptx.source_lines import code_of, describe
 from refnet.emulator.runtime.limits import Dim3
 from refnet.emulator.runtime.memory import Memory
+from refnet.emulator.runtime.supervision import supervisor
 
-_PAST = {"ld": "read", "ldu": "read", "ldmatrix": "read", "st": "wrote"}
+_VERBS = {"ld": "reads", "ldu": "reads", "ldmatrix": "reads", "st": "writes"}
+_PAST = {"reads": "read", "writes": "wrote", "updates": "updated"}
 _COLLECTIVES = {"shfl": "a shuffle", "vote": "a vote", "match": "a match", "redux": "a reduction"}
 _REMEDIES = {
     Remedy.BARRIER: (
@@ -65,9 +67,8 @@ class Messages(NamedTuple):
         return KernelError(f"{describe(origin)}: {self.thread(thread)} {message}")
 
     def thread(self, number: int) -> str:
-        x, y, z = self.block
-        block, thread = divmod(number, x * y * z + -(x * y * z) % WARP)
-        return f"block {_coordinates(block, self.grid)}, thread {_coordinates(thread, self.block)}"
+        block, thread = self._position(number)
+        return f"block {block}, thread {thread}"
 
     def of(self, fault: Any) -> KernelError:
         message = self._what(fault)
@@ -75,9 +76,11 @@ class Messages(NamedTuple):
             used_at = self.plans[fault.used_at].instruction.origin
             if used_at != self.plans[fault.step].instruction.origin:
                 message += f"; the value is used at {describe(used_at)}"
-        if fault.kind == Kind.RACE:
-            message += _REMEDIES[fault.detail]
-        return self.error(fault.step, fault.thread, message)
+        if fault.kind != Kind.RACE:
+            return self.error(fault.step, fault.thread, message)
+        error = self.error(fault.step, fault.thread, message + _REMEDIES[fault.detail])
+        error.race = self._race(fault)
+        return error
 
     def identity(self, fault: Any) -> tuple[object, ...]:
         """Faults are the same if they are of one kind, at the same lines, in the same array."""
@@ -85,6 +88,37 @@ class Messages(NamedTuple):
         lines = tuple(sorted({repr(self.plans[step].instruction.origin or step) for step in steps}))
         array = self.memory.regions[fault.region].name if fault.region >= 0 else None
         return fault.kind, lines, array
+
+    def _position(self, number: int) -> tuple[Dim3, Dim3]:
+        """The indices of a thread's block in the grid, and of the thread in its block."""
+        x, y, z = self.block
+        block, thread = divmod(number, x * y * z + -(x * y * z) % WARP)
+        return _coordinates(block, self.grid), _coordinates(thread, self.block)
+
+    def _race(self, fault: Any) -> Race:
+        region = self.memory.regions[fault.region]
+        itemsize = region.record.itemsize or fault.itemsize
+        return Race(
+            array=region.name.strip("'"),
+            space=Space(region.record.space).name.lower(),
+            size=region.record.size // itemsize,
+            element=fault.offset // itemsize,
+            first=self._access(fault.other_step, fault.other_thread, self._earlier_verb(fault)),
+            second=self._access(fault.step, fault.thread, Verb(fault.verb).name.lower()),
+        )
+
+    def _access(self, step: int, thread: int, verb: str) -> RacingAccess:
+        origin = self.plans[step].instruction.origin
+        line, code = (origin[0].number, code_of(origin[0])) if origin else (None, "")
+        return RacingAccess(*self._position(thread), verb, line, code)
+
+    def _earlier_verb(self, fault: Any) -> str:
+        """What the other thread of a race does. An asynchronous copy is from global to shared."""
+        opcode = self.plans[fault.other_step].instruction.opcode
+        if opcode == "cp":
+            is_shared = self.memory.regions[fault.region].record.space == Space.SHARED
+            return "writes" if is_shared else "reads"
+        return _VERBS.get(opcode, "updates")
 
     def _what(self, fault: Any) -> str:
         instruction, verb = self.plans[fault.step].instruction, Verb(fault.verb).name.lower()
@@ -124,17 +158,17 @@ class Messages(NamedTuple):
             case Kind.SPIN_DEADLOCK:
                 return "is still running, and waits for a change in memory that no thread makes"
             case Kind.ENDLESS:
-                return f"is still running after {detail:,} instructions. {_RAISE_THE_LIMIT}"
+                return f"is still running after {detail:,} instructions. {_about_the_limit()}"
             case Kind.NO_PROGRESS:
                 return (
                     f"is still running after {detail:,} instructions, and no thread has left its "
-                    f"loop for a long time. {_RAISE_THE_LIMIT}"
+                    f"loop for a long time. {_about_the_limit()}"
                 )
             case Kind.LONG_WAIT:
                 return (
                     f"is still running after {detail:,} instructions, and seems to wait for a "
                     "change in memory that no thread makes, as at a barrier that expects more "
-                    f"threads than come. {_RAISE_THE_LIMIT}"
+                    f"threads than come. {_about_the_limit()}"
                 )
         return "aborts the kernel"
 
@@ -161,10 +195,7 @@ class Messages(NamedTuple):
                 )
             case Kind.UNWRITTEN:
                 return f"{element}, which nothing has written"
-        earlier = self.plans[fault.other_step].instruction
-        past = _PAST.get(earlier.opcode, "updated")
-        if earlier.opcode == "cp":
-            past = "wrote" if region.record.space == Space.SHARED else "read"
+        earlier, past = self.plans[fault.other_step].instruction, _PAST[self._earlier_verb(fault)]
         if fault.detail == Remedy.ORDINARY_LOAD and fault.other_thread == fault.thread:
             return f"{element}, which it {past} at {describe(earlier.origin)}"
         other = self.thread(fault.other_thread)
@@ -174,3 +205,7 @@ class Messages(NamedTuple):
 def _coordinates(index: int, shape: Dim3) -> tuple[int, int, int]:
     x, y, _ = shape
     return index % x, index // x % y, index // (x * y)
+
+
+def _about_the_limit() -> str:
+    return "Does its loop end?" if supervisor.get().max_instructions else _RAISE_THE_LIMIT

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,19 +11,22 @@ import numpy as np
 from refnet.emulator.codegen.instructions import flops
 from refnet.emulator.codegen.tables import ThreadedCode
 from refnet.emulator.machine.heap import allocate
-from refnet.emulator.machine.state import Access, Event, Request, Space, Step, Verb, Warp
+from refnet.emulator.machine.state import Access, Block, Event, Request, Space, Step, Verb, Warp
+from refnet.emulator.machine.threads import warps_in
 from refnet.emulator.native.functions import native
 from refnet.emulator.native.loading import address_of
 from refnet.emulator.native.operations import (
     count_ones,
+    each_lane,
     first_lane,
     fold,
     lane_numbers,
+    lanes_in,
     mask_of,
     maximum,
 )
 from refnet.emulator.native.types import WARP, Array, Lanes, Struct, i32, i64, size_of, u32
-from refnet.emulator.native.values import convert
+from refnet.emulator.native.values import convert, where
 from refnet.emulator.ptx.addresses import ALIGNMENT
 from refnet.emulator.ptx.basic_blocks import BasicBlock
 from refnet.emulator.ptx.source_lines import Line
@@ -39,7 +42,9 @@ class Traffic(Struct):
     bytes_written: i64
     requests: i64
     sectors: i64
+    shared_requests: i64
     bank_conflicts: i64
+    atomics: i64
 
 
 class Visits(Struct):
@@ -47,6 +52,7 @@ class Visits(Struct):
 
     warps: i64
     lanes: i64
+    longest_thread: i64  # the instructions by which its visits made the longest thread longer
 
 
 class Traced(Struct):
@@ -66,6 +72,7 @@ class Tables(Struct):
     by_basic_block: Array[Visits]
     trace: Array[Traced]  # null if none is wanted
     traced: i64
+    longest_thread: i64  # so far
 
 
 @native
@@ -76,8 +83,20 @@ def observe(event: i32, warp: Warp, step: Step, mask: u32) -> None:
         visits = tables.by_basic_block[block.pc]
         visits.warps += count_ones(mask_of(block.running != 0))
         visits.lanes += fold("add", count_ones(block.running))
+        _count_each_thread(block, tables)
     elif launch.access.region.space == Space.GLOBAL or launch.access.region.space == Space.SHARED:
         _count_access(launch.access, tables)
+
+
+@native
+def _count_each_thread(block: Block, tables: Tables) -> None:
+    instructions, longest = block.launch.basic_blocks[block.pc].instructions, tables.longest_thread
+    for w in each_lane(warps_in(block.running)):
+        warp = block.warps[w]
+        warp.executed += where(lanes_in(block.running[w]), instructions, 0)
+        longest = maximum(longest, fold("max", warp.executed))
+    tables.by_basic_block[block.pc].longest_thread += longest - tables.longest_thread
+    tables.longest_thread = longest
 
 
 @native
@@ -97,7 +116,9 @@ def _count_access(access: Access, tables: Tables) -> None:
         traffic.accesses += 1
         traffic.requests += is_global
         traffic.sectors += sectors
+        traffic.shared_requests += not is_global
         traffic.bank_conflicts += conflicts
+        traffic.atomics += count_ones(access.lanes) if access.verb == Verb.UPDATES else 0
         traffic.bytes_read += moved if is_global and access.verb != Verb.WRITES else 0
         traffic.bytes_written += moved if is_global and access.verb != Verb.READS else 0
 
@@ -169,10 +190,12 @@ class Counters:
         self.add_to_trace([name for name, _ in regions])
         by_line: defaultdict[Line | None, Counter[str]] = defaultdict(Counter)
         visits = self._by_basic_block.tolist()
-        for block, (warps, lanes) in zip(self._code.blocks, visits, strict=True):
+        for block, (warps, lanes, longest) in zip(self._code.blocks, visits, strict=True):
             for line, work in _work_by_line(block).items() if warps else ():
                 by_line[line].update({name: lanes * count for name, count in work.items()})
                 by_line[line]["instructions"] += warps * work["lane_instructions"]
+            for line, share in _shares_by_line(block, longest) if longest else ():
+                by_line[line]["longest_thread"] += share
         for step in np.flatnonzero(self._by_step["accesses"]):
             origin = self._code.plans[step].instruction.origin
             by_line[origin[-1] if origin else None].update(_counts(self._by_step[step].tolist()))
@@ -208,6 +231,13 @@ def _work_by_line(block: BasicBlock) -> dict[Line | None, Counter[str]]:
                 )
         _work[block] = work
     return _work[block]
+
+
+def _shares_by_line(block: BasicBlock, total: int) -> Iterator[tuple[Line | None, int]]:
+    """Divide a count among a basic block's lines, in proportion to their instructions."""
+    work = _work_by_line(block)
+    ends = np.cumsum([counts["lane_instructions"] for counts in work.values()])
+    return zip(work, np.diff(total * ends // ends[-1], prepend=0).tolist(), strict=True)
 
 
 def _request(row: Any, names: Sequence[str]) -> profiler.Request:

@@ -25,9 +25,12 @@ class Counts:
     bytes_written: int = 0
     requests: int = 0  # to global memory: one for each warp and instruction
     sectors: int = 0  # that those requests touch
+    shared_requests: int = 0
     bank_conflicts: int = 0  # the extra passes in which shared memory serves a request
+    atomics: int = 0  # in global or shared memory: one for each thread
     instructions: int = 0  # one for each warp
     lane_instructions: int = 0  # one for each active lane
+    longest_thread: int = 0  # the most instructions that any thread runs, summed over launches
     flops: int = 0  # floating-point operations; a multiply-add is two
     tensor_core_flops: int = 0  # the part of them that is in mma instructions
 

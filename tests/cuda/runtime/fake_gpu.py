@@ -117,7 +117,12 @@ def install(monkeypatch):
     monkeypatch.setattr(gpu, "__dict__", {})
     gpu.__init__(cuda)
     emulated = functools.cache(emulate)
-    monkeypatch.setattr(gpu_executor, "configure", lambda kernel, grid: emulated(kernel)[grid])
+
+    def configure(kernel, grid):
+        """It stands for Numba's, so it goes straight into the emulator, with no wrapper of ours."""
+        return functools.partial(emulated(kernel)._launch, grid)
+
+    monkeypatch.setattr(gpu_executor, "configure", configure)
     monkeypatch.setattr(
         cuda_driver,
         "cuPointerGetAttribute",

@@ -7,7 +7,7 @@ from numba import cuda
 import refnet
 from refnet.compiler.availability import compiler_name
 from refnet.cuda.runtime.numba_executor import emulate_on_copies
-from refnet.emulator import emulate, profile
+from refnet.emulator import emulate, load_ptx, profile
 from tests.helpers import python
 
 
@@ -44,7 +44,7 @@ def test_the_table_by_line_and_nested_profiles():
     assert 0.25 <= counts.lanes_active < 0.4  # the compiler moves a little ahead of the `if`
     assert f"; compiled by {compiler_name()}\n" in repr(inner)
     assert f"test_profiler.py:{line.number}" in repr(inner)
-    assert "<td>y[i] = x[i * stride]</td>" in inner._repr_html_()
+    assert ">y[i] = x[i * stride]</td>" in inner._repr_html_()
 
 
 @cuda.jit
@@ -157,3 +157,42 @@ def test_a_tiled_transpose_is_coalesced_and_has_a_bank_conflict_in_each_column()
     assert (p.requests, p.sectors, p.bank_conflicts) == (2 * 32, 2 * 32 * 4, 32 * 31)
     ((title, launches, _, _, shared_bytes),) = p.resources().rows
     assert (title, launches, shared_bytes) == ("test_profiler.transpose", "1", "4,096")
+
+
+# Thread t goes round the loop t times, and then takes one of two branches.
+UNEVEN = """
+.version 8.0
+.target sm_80
+.address_size 64
+.visible .entry uneven() {
+    .reg .u32 %t, %i;
+    .reg .pred %p;
+    .shared .u32 word[64];
+    mov.u32 %t, %tid.x;
+    mov.u32 %i, 0;
+LOOP:
+    add.u32 %i, %i, 1;
+    setp.le.u32 %p, %i, %t;
+    @%p bra LOOP;
+    setp.eq.u32 %p, %t, 0;
+    @%p bra FIRST;
+    ret;
+FIRST:
+    st.shared.u32 [word], %i;
+    red.shared.add.u32 [word], %i;
+    ret;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("blocks", "threads", "longest"),
+    [(1, 1, 2 + 3 + 2 + 3), (1, 2, 2 + 3 * 2 + 2 + 1), (3, 40, 2 + 3 * 40 + 2 + 1)],
+)
+def test_the_longest_thread_and_shared_requests(blocks, threads, longest):
+    uneven = load_ptx(UNEVEN)
+    with profile() as p:
+        for _ in range(2):
+            emulate(uneven)[blocks, threads]()
+    assert (p.longest_thread, p.shared_requests, p.requests) == (2 * longest, 4 * blocks, 0)
+    assert p.atomics == 2 * blocks

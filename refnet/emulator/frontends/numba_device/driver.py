@@ -16,6 +16,7 @@ from refnet.emulator.frontends import device_memory
 from refnet.emulator.frontends.numba_device.bindings import constants, fail
 from refnet.emulator.native.types import WARP
 from refnet.emulator.runtime.limits import MAX_BLOCK, MAX_GRID, MAX_THREADS
+from refnet.emulator.runtime.supervision import Operation, supervisor
 
 MULTIPROCESSORS = 16  # programs size their grids by it, and a small grid is quick to emulate
 THREADS_PER_MULTIPROCESSOR, BLOCKS_PER_MULTIPROCESSOR = 1024, 16  # the least of any architecture
@@ -212,9 +213,10 @@ class Driver:
 
     def cuMemcpyDtoD(self, target: int, source: int, size: int) -> None:
         if size:
-            device_memory.copy(
-                device_memory.device_bytes(target, size), device_memory.device_bytes(source, size)
-            )
+            to, from_ = (device_memory.device_bytes(address, size) for address in (target, source))
+            copy = Operation("a copy on the device", [("the target", to), ("the source", from_)])
+            with supervisor.get().watching(copy):
+                device_memory.copy(to, from_)
 
     def cuMemsetD8(self, target: Any, byte: int, size: int) -> None:
         if size:
