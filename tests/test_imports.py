@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 ORDER = [
     {"__main__"},
     {"cli"},
-    {"benchmark", "plot", "training"},
+    {"benchmark", "plot", "puzzles", "training"},
     {"testing", "forecasting"},
     {"__init__"},
     {"reading", "datasets"},

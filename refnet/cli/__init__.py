@@ -7,6 +7,8 @@ from refnet.cli.bench import bench
 from refnet.cli.check import check
 from refnet.cli.export import export
 from refnet.cli.generate import generate
+from refnet.cli.grade import grade
+from refnet.cli.handout import handout
 from refnet.cli.info import info
 from refnet.cli.parity import parity
 from refnet.cli.profile import profile
@@ -22,7 +24,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS = (train, generate, show, parity, check, export, verify, activations, profile, bench, info)
+COMMANDS = (
+    *(train, generate, show, handout, grade),
+    *(parity, check, export, verify, activations),
+    *(profile, bench, info),
+)
 for command in COMMANDS:
     app.command()(with_exit_status_2(command))
 app.command(context_settings=OPTIONS_COME_FIRST)(run)

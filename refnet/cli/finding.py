@@ -20,17 +20,23 @@ class Finder:
     def __init__(self) -> None:
         self._namespace_of = cache(_namespace_of)
 
-    def function(self, name: str) -> Any:
-        where, _, function = name.rpartition(":")
-        if not where or not function:
-            fail(f"{name!r} should be {WHERE.rstrip('.')}")
+    def value(self, name: str, kind: str) -> Any:
+        where, _, variable = name.rpartition(":")
+        if not where or not variable:
+            fail(f"{name!r} should be module:{kind}, or file.py:{kind}")
         try:
             namespace = self._namespace_of(where)
         except (Exception, SystemExit) as error:
             fail(f"loading {where!r} raised {error!r}")
-        if not callable(namespace.get(function)):
+        if variable not in namespace:
+            fail(f"{where!r} has no {kind} {variable!r}")
+        return namespace[variable]
+
+    def function(self, name: str) -> Any:
+        if not callable(found := self.value(name, "function")):
+            where, _, function = name.rpartition(":")
             fail(f"{where!r} has no function {function!r}")
-        return namespace[function]
+        return found
 
     def layer(self, name: str) -> Any:
         """A name in the registry as it is, or the Op that `file.py:name` stands for."""
