@@ -3,12 +3,11 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
+from IPython.display import display
 
 import refnet
 from refnet.compiler.availability import compiler_name, why_no_nvidia_compiler
@@ -37,8 +36,15 @@ def start() -> str:
     warnings.filterwarnings("ignore", "IProgress not found")  # A download's bar is then text.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, less its warning
     np.set_printoptions(precision=4, linewidth=100)
-    matplotlib.rcParams.update({"figure.constrained_layout.use": True, "axes.titlesize": "medium"})
+    plt.rcParams.update({"figure.constrained_layout.use": True, "axes.titlesize": "medium"})
     return executor
+
+
+def show_figure(description: str) -> None:
+    """Display the current figure, with alternative text for a reader who cannot see it."""
+    figure = plt.gcf()
+    display(figure, metadata={"image/png": {"alt": description}})
+    plt.close(figure)
 
 
 def has_nvidia_compiler() -> bool:
@@ -78,20 +84,3 @@ def assert_coalesced(profile: Any) -> None:
         f"On average a request moves {sectors:.1f} sectors for {used:.0f} bytes, "
         "where a coalesced one moves 4 for 128."
     )
-
-
-class NeedsNvidiaCompiler(Exception):
-    """Raised in an exercise whose answer cannot be compiled, and so cannot be checked."""
-
-
-@contextmanager
-def exercise() -> Iterator[None]:
-    """Say whether the checks inside pass. An unsolved exercise does not stop the notebook."""
-    try:
-        yield
-    except NeedsNvidiaCompiler:
-        print(f"Not checked. {why_no_nvidia_compiler()}")
-    except (NotImplementedError, AssertionError, KernelError) as error:
-        print(f"Not solved yet. {error}".strip())
-    else:
-        print("Solved.")

@@ -1,7 +1,7 @@
-"""Execute the notebooks, and try each exercise's solution against its check.
+"""Execute the notebooks, and check that each exercise passes solved and fails unsolved.
 
     python tutorials/run.py            all of them; the files stay as they are
-    python tutorials/run.py 4 5        some of them
+    python tutorials/run.py 4 5 p1     lessons 4 and 5, and the first notebook of puzzles
     python tutorials/run.py --save     and store the new outputs
 
 The stored outputs come from the emulator, with NVIDIA's compiler and Triton installed. In such a
@@ -10,7 +10,6 @@ run, a notebook also fails if its cells no longer show what is stored.
 
 import argparse
 import copy
-import itertools
 import json
 import os
 import re
@@ -20,21 +19,23 @@ import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from refnet.compiler.availability import compiler_name, has_nvvm
 from refnet.cuda import executor
-
-Notebook = Cell = dict[str, Any]
+from refnet.puzzles.handouts import Cell, Notebook, is_answer, is_check, students_cell
 
 FOLDER = Path(__file__).resolve().parent
-BY_NUMBER = {int(path.name.partition("-")[0]): path for path in FOLDER.glob("[0-9]*.ipynb")}
-NOTEBOOKS = [BY_NUMBER[number] for number in sorted(BY_NUMBER)]
+
+
+def _numbered(folder: Path, prefix: str) -> dict[str, Path]:
+    found = {int(path.name.partition("-")[0]): path for path in folder.glob("[0-9]*.ipynb")}
+    return {f"{prefix}{number}": found[number] for number in sorted(found)}
+
+
+NOTEBOOKS = _numbered(FOLDER, "") | _numbered(FOLDER / "puzzles", "p")
 MAX_BYTES = 500_000
 SECONDS_A_CELL = 900
 
-_CHECK = re.compile(r"^with exercise\(\):.*", re.M | re.S)
-_SOLUTION = re.compile(r"<details>.*?```python\n(.*?)```", re.S)
 _NUMBER = re.compile(r"-?\d[\d,]*\.?\d*(e[-+]?\d+)?")
 _LOCAL_PATH = re.compile(r"/(tmp|home|root|usr|var|Users)/|\b[A-Z]:\\|site-packages|ipykernel_")
 
@@ -43,25 +44,45 @@ def text_of(lines: str | list[str]) -> str:
     return "".join(lines)
 
 
-def printed(cell: Cell) -> str:
-    return "".join(text_of(output.get("text", "")) for output in cell.get("outputs", ()))
-
-
-def is_unchecked(cell: Cell) -> bool:
-    """Whether an exercise was left out for want of NVIDIA's compiler."""
-    return not has_nvvm() and printed(cell).startswith("Not checked.")
-
-
 def runs_as_stored() -> bool:
     return executor() == "emulator" and has_nvvm() and find_spec("triton") is not None
 
 
-def solved_exercises(notebook: Notebook) -> Iterator[str]:
-    """For each exercise, the code of the solution that follows it, and then its check."""
-    for cell, following in itertools.pairwise([*notebook["cells"], {"source": ""}]):
-        if check := _CHECK.search(text_of(cell["source"])):
-            solution = _SOLUTION.search(text_of(following["source"]))
-            yield f"{solution[1] if solution else ''}\n{check[0]}"
+def tags(cell: Cell) -> list[str]:
+    return cell["metadata"].get("tags", [])
+
+
+def with_unsolved_attempts(cells: list[Cell]) -> tuple[list[Cell], list[Cell]]:
+    """Before each answer, put it as a student gets it and then its check. Give those checks too."""
+    all_cells, checks = [], []
+    for position, cell in enumerate(cells):
+        if is_answer(cell):
+            attempt = [students_cell(cell), students_cell(next(filter(is_check, cells[position:])))]
+            for copied in attempt:
+                copied["id"] += "-unsolved"
+                copied["source"] = text_of(copied["source"])
+                copied["metadata"]["tags"] = ["raises-exception"]
+            all_cells += attempt
+            checks.append(attempt[1])
+        all_cells.append(cell)
+    return all_cells, checks
+
+
+def passes(check: Cell) -> bool:
+    """As in nbgrader, a check fails if it raises, and a number that it ends in is its score."""
+    if any(output["output_type"] == "error" for output in check["outputs"]):
+        return False
+    results = (o["data"] for o in check["outputs"] if o["output_type"] == "execute_result")
+    scores = filter(_NUMBER.fullmatch, (text_of(data["text/plain"]) for data in results))
+    return all(float(score) == check["metadata"]["nbgrader"]["points"] for score in scores)
+
+
+def renumber(cells: list[Cell]) -> None:
+    """Close the gaps that the unsolved attempts leave in the cells' numbers."""
+    for number, cell in enumerate((c for c in cells if c["cell_type"] == "code"), start=1):
+        for part in (cell, *cell["outputs"]):
+            if "execution_count" in part:
+                part["execution_count"] = number
 
 
 def blemishes(notebook: Notebook) -> Iterator[str]:
@@ -72,14 +93,16 @@ def blemishes(notebook: Notebook) -> Iterator[str]:
     for number, cell in enumerate(code, start=1):
         if cell["execution_count"] != number:
             yield f"cell {number} was not executed in its turn"
-        is_unsolved = "Not solved yet" in printed(cell) or is_unchecked(cell)
-        if _CHECK.search(text_of(cell["source"])) and not is_unsolved:
-            yield f"cell {number} has an exercise whose check passes unsolved"
+        if is_check(cell) and not passes(cell):
+            yield f"cell {number} is a check that the solution fails: {' '.join(shown(cell))}"
         for output in cell["outputs"]:
             texts = [data for kind, data in output.get("data", {}).items() if "image" not in kind]
             text = "".join(map(text_of, [output.get("text", ""), *texts]))
             if output["output_type"] == "error" or output.get("name") == "stderr":
                 yield f"cell {number} shows an error or a warning: {text}"
+            alt = output.get("metadata", {}).get("image/png", {}).get("alt")
+            if "image/png" in output.get("data", {}) and not alt:
+                yield f"cell {number} shows a figure with no alternative text; use show_figure"
             if "\r" in text or "\x1b" in text:
                 yield f"cell {number} shows a terminal's control characters"
             if _LOCAL_PATH.search(text) or str(FOLDER.parent) in text:
@@ -93,7 +116,7 @@ def shown(cell: Cell) -> list[str]:
     """
     texts = (o.get("text") or o.get("data", {}).get("text/plain", "") for o in cell["outputs"])
     text = " ".join(map(text_of, texts))
-    if "varies" in cell["metadata"].get("tags", ()):
+    if "varies" in tags(cell):
         text = _NUMBER.sub(" # ", text)
     return text.replace("─", " ").split()  # A table's rules are as wide as its numbers.
 
@@ -106,7 +129,7 @@ def stale_outputs(stored: Notebook, executed: Notebook) -> Iterator[str]:
             yield f"cell {new['execution_count']} has {was!r} stored, but shows {now!r}; use --save"
 
 
-def execute(notebook: Notebook) -> None:
+def execute(notebook: Notebook, folder: Path) -> None:
     import nbclient  # here, so that the tests can read the notebooks without Jupyter
     from traitlets.config import Config
 
@@ -115,7 +138,7 @@ def execute(notebook: Notebook) -> None:
         transport = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{sockets}/ipc"}
         nbclient.execute(
             notebook,
-            cwd=FOLDER,
+            cwd=folder,
             config=Config(KernelManager=transport),
             timeout=SECONDS_A_CELL,
             record_timing=False,
@@ -124,24 +147,24 @@ def execute(notebook: Notebook) -> None:
 
 
 def run(path: Path, save: bool) -> list[str]:
-    """Execute one notebook with its solutions appended, and give what was wrong."""
+    """Execute one notebook, and give what was wrong."""
     import nbformat
     from nbclient.exceptions import CellExecutionError
 
     notebook = nbformat.read(path, as_version=4)
     stored = copy.deepcopy(notebook)
-    solutions = [nbformat.v4.new_code_cell(code) for code in solved_exercises(notebook)]
-    own_cells, notebook.cells = notebook.cells, notebook.cells + solutions
+    own_cells = [cell for cell in notebook.cells if has_nvvm() or "nvidia" not in tags(cell)]
+    notebook.cells, unsolved_checks = with_unsolved_attempts(own_cells)
     try:
-        execute(notebook)
+        execute(notebook, path.parent)
     except (CellExecutionError, TimeoutError) as error:
         return [str(error)]
     notebook.cells = own_cells
+    renumber(own_cells)
 
     faults = list(blemishes(notebook))
-    for number, solution in enumerate(solutions, start=1):
-        if not (printed(solution).endswith("Solved.\n") or is_unchecked(solution)):
-            faults.append(f"the solution of exercise {number} fails: {printed(solution)}")
+    for check in filter(passes, unsolved_checks):
+        faults.append(f"{check['metadata']['nbgrader']['grade_id']} passes unsolved")
     if runs_as_stored() and not save:
         faults += stale_outputs(stored, notebook)
     if save and not faults:
@@ -153,18 +176,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("numbers", nargs="*", type=int, metavar="NUMBER")
+    parser.add_argument("numbers", nargs="*", metavar="NUMBER")
     parser.add_argument("--save", action="store_true", help="store the outputs in the notebooks")
     options = parser.parse_args()
-    if unknown := sorted(set(options.numbers) - BY_NUMBER.keys()):
-        parser.error(f"there is no notebook {unknown[0]}; expected one of {sorted(BY_NUMBER)}")
+    if unknown := sorted(set(options.numbers) - NOTEBOOKS.keys()):
+        parser.error(f"there is no notebook {unknown[0]}; expected one of {', '.join(NOTEBOOKS)}")
 
     if options.save and not runs_as_stored():
         parser.error("--save needs REFNET_EXECUTOR=emulator, and the extras cu13 and triton")
 
     # A download's progress bar and its advice to log in are not for storing.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="error")
-    paths = [BY_NUMBER[number] for number in options.numbers] or NOTEBOOKS
+    paths = [NOTEBOOKS[number] for number in options.numbers or NOTEBOOKS]
     where = f"on the {executor()}, with {compiler_name()}"
     failed = 0
     for path in paths:

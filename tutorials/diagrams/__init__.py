@@ -1,0 +1,1 @@
+"""The course's diagrams. Each function draws one figure."""
