@@ -28,6 +28,7 @@ CLAIMS = {
     "adding-a-layer.md-2": [r"^def group_norm_forward\(.* │ @refnet", r"│ def \w+_forward_kernel"],
     "checks.md-0": [r"^GatedResidualNetwork in .*: ok$", r"^d input 0 on cuda +ok"],
     "oracle.md-0": [r"^layer_norm in .*: FAILED$", r"^random +\d+ +ok", r"^large-mean.* FAILED"],
+    "puzzles.md-0": [r"^right values +ok", r"^sectors .* OVER +4\.5 ", "to y are not coalesced"],
     "sanitizer.md-2": [r"^softmax\.py:\d+ +32,768 +0 +16\.0 ", r"^Built for sm_90\n.*registers"],
     "tensor-cores.md-0": [r"^99\.\d% on tensor cores; 0 bank conflicts$"],
 }

@@ -24,7 +24,8 @@ from tests.helpers import ROOT
 
 PINNED = Path(__file__).with_name("released_surface.json")
 RELEASED = json.loads(PINNED.read_text("utf-8"))
-DOCUMENTED = re.findall(r"automodule:: (\S+)", (ROOT / "docs" / "reference.md").read_text("utf-8"))
+REFERENCE = "".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/reference/*.md")))
+DOCUMENTED = re.findall(r"\.\. (?:auto)?module:: (\S+)", REFERENCE)
 
 
 def parameters_of(value):
@@ -68,10 +69,16 @@ def attribute_or_field(owner, name):
 def what_breaks(released, current):
     """The calls that the released parameters allow and the current ones do not."""
     by_position = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+    def is_kept(position, name, kind, default):
+        """A parameter that was required may gain a default."""
+        candidates = current[position:][:1] if kind in by_position else current
+        return any(now[:2] == [name, kind] and default in (None, now[2]) for now in candidates)
+
     faults = [
-        f"{name} is gone, or has moved, or has another default"
-        for position, (name, kind, default) in enumerate(released)
-        if [name, kind, default] not in (current[position:][:1] if kind in by_position else current)
+        f"{parameter[0]} is gone, or has moved, or has another default"
+        for position, parameter in enumerate(released)
+        if not is_kept(position, *parameter)
     ]
     known = {name for name, _, _ in released}
     return faults + [
@@ -113,6 +120,8 @@ def test_every_released_layer_keeps_its_registry_name():
         (lambda x, axis=1, *, seed=0, new=None: None, False),
         (lambda x, axis=1, new=None, *, seed=0: None, False),
         (lambda x, new=None, axis=1, *, seed=0: None, True),
+        (lambda x=0, axis=1, *, seed=0: None, False),
+        (lambda x, axis, *, seed=0: None, True),
         (lambda x, axis=2, *, seed=0: None, True),
         (lambda x, dim=1, *, seed=0: None, True),
         (lambda x, axis=1: None, True),
@@ -129,6 +138,11 @@ def test_a_breaking_change_is_noticed(changed, breaks):
 
 def test_the_pinned_modules_are_those_of_the_reference():
     assert set(RELEASED["modules"]) <= set(DOCUMENTED)
+
+
+def test_the_reference_lists_each_name_of_the_top_package_once():
+    listed = re.findall(r"\.\. auto(?:class|function):: (\w+)", REFERENCE)
+    assert sorted([*listed, "LAYERS", "cuda"]) == sorted(refnet.__all__)
 
 
 def members_of(cls):
