@@ -10,6 +10,9 @@ from refnet._util.folders import files_in
 from refnet._util.tables import printable
 from refnet.cli.terminal import fail
 
+# Any way of writing the line that opens a part which students must not see.
+_SECRET = re.compile(rb"(?im)^\W*begin[ _]+(solution|hidden[ _]+tests?|mark[ _]+scheme)")
+
 
 def handout(
     source: Annotated[Path, typer.Argument(help="A folder of notebooks with their solutions.")],
@@ -37,10 +40,11 @@ def handout(
             fail(f"{str(path)!r} is not a Jupyter notebook")
         except (OSError, ValueError) as error:
             fail(f"{str(path)!r}: {error}")
-        if re.search(rb"(?im)^\W*begin[ _]+solution", contents):
+        if secret := _SECRET.search(contents):
+            what = secret[1].decode().replace("_", " ").upper()
             fail(
-                f"{str(path)!r} has a solution that would be handed out. It must be in a notebook "
-                "or a .py file, after BEGIN SOLUTION in capitals"
+                f"{str(path)!r} has a solution or a test that would be handed out. It must be in a "
+                f"notebook or a .py file, after BEGIN {what} in capitals"
             )
         copies[target / name] = contents
         if contents == original:

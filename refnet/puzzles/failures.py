@@ -56,6 +56,9 @@ def failure_of(solve: Solve, trial: Trial, run: Attempt, outcome: Outcome) -> Fa
         found = _wrong_values(names[len(trial.inputs) :], trial, run, outcome)
     else:
         return None
+    if kernel := _kernel_with_a_stub(solve):
+        message = f"{kernel} still has the line `raise NotImplementedError()`"
+        return Failure(Reason.UNSOLVED, f"There is no answer yet: {message}.")
 
     inputs = (_shown(name, x) for name, x in zip(names, trial.inputs, strict=False))
     details = [*filter(None, inputs), *found.details, *_printed(run.printed)]
@@ -80,6 +83,18 @@ def argument_names(solve: Solve, trial: Trial) -> list[str]:
     parameters = inspect.signature(solve).parameters.values()
     own = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(names)]
     return own + names[len(own) :]
+
+
+def _kernel_with_a_stub(solve: Solve) -> str | None:
+    """A `raise` in a Numba kernel just ends the thread, so we have to look for it in the code."""
+    if not inspect.isfunction(solve):
+        return None
+    for name in solve.__code__.co_names:
+        kernel = solve.__globals__.get(name)
+        function = getattr(kernel, "py_func", None) or getattr(kernel, "fn", None)  # or Triton's
+        if inspect.isfunction(function) and "NotImplementedError" in function.__code__.co_names:
+            return name
+    return None
 
 
 def _raised(solve: Solve, error: BaseException) -> Failure:

@@ -1,5 +1,6 @@
 """The process in which one file of a submission is loaded, and its answers are checked."""
 
+import ast
 import json
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +20,7 @@ from unittest.mock import MagicMock
 from IPython.core.inputtransformer2 import TransformerManager
 
 from refnet.emulator import install
-from refnet.puzzles.handouts import is_check
+from refnet.puzzles.handouts import CODE_STUB, is_check
 from refnet.puzzles.puzzle import Puzzle
 
 PREFIX = "solve_"  # and then a puzzle's name, for the function that answers it
@@ -117,18 +119,22 @@ def _stages(file: Path, pipe: Connection) -> Iterator[tuple[list[Path], bool]]:
         yield [file], True
         return
     try:
-        cells = [c for c in json.loads(file.read_bytes())["cells"] if c["cell_type"] == "code"]
-        sources = [("".join(cell["source"]), is_check(cell)) for cell in cells]
+        cells = enumerate(json.loads(file.read_bytes())["cells"], start=1)
+        code = [
+            (n, "".join(c["source"]), is_check(c)) for n, c in cells if c["cell_type"] == "code"
+        ]
     except (ValueError, KeyError, TypeError) as error:
         pipe.send(Note(f"{file.name} is not a notebook ({error!r})"))
         return
 
     scripts: list[Path] = []
-    for number, (source, checks) in enumerate(sources, start=1):
+    for number, source, checks in code:
         if not checks or "def " in source:  # A student may write the answer into the check's cell.
-            scripts.append(file.with_name(f"{file.stem}, cell {number}.py"))
-            python = TransformerManager().transform_cell(_RUNS_ITS_CELL.sub("", source))
-            scripts[-1].write_text(python, "utf-8")
+            script = file.with_name(f"{file.stem}, cell {number}.py")
+            with _noting_errors(script, pipe):
+                python = TransformerManager().transform_cell(_RUNS_ITS_CELL.sub("", source))
+                script.write_text(python, "utf-8")
+                scripts.append(script)
         if checks:
             yield scripts, False
             scripts = []
@@ -138,10 +144,21 @@ def _stages(file: Path, pipe: Connection) -> Iterator[tuple[list[Path], bool]]:
 def _run(script: Path, module: ModuleType, pipe: Connection) -> None:
     """Whatever the script defines before an error is still graded."""
     pipe.send(Starts(None))
+    with _noting_errors(script, pipe):
+        tree = ast.parse(script.read_bytes(), script)
+        # The stub of a puzzle that the student has skipped must not hide the answers after it.
+        tree.body = [statement for statement in tree.body if not _is_stub(statement)]
+        exec(compile(tree, script, "exec"), vars(module))
+
+
+def _is_stub(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Raise) and ast.unparse(statement) in CODE_STUB.splitlines()
+
+
+@contextmanager
+def _noting_errors(script: Path, pipe: Connection) -> Iterator[None]:
     try:
-        exec(compile(script.read_bytes(), script, "exec"), vars(module))
-    except NotImplementedError:
-        pass  # It is a starter that has been left as it was.
+        yield
     except BaseException as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(script)]
         place = f"{script.name}:{frames[-1].lineno}" if frames else script.name

@@ -27,7 +27,8 @@ def notebook(*sources):
         {"cell_type": "code", "source": source, "metadata": check if ".grade(" in source else {}}
         for source in sources
     ]
-    return json.dumps({"cells": cells})
+    title = {"cell_type": "markdown", "source": "# Answers", "metadata": {}}
+    return json.dumps({"cells": [title, *cells]})
 
 
 def graded(folder, files, *options):
@@ -43,16 +44,19 @@ def graded(folder, files, *options):
 
 def test_a_class(tmp_path):
     files = {
-        # Its kernels all have one name, a cell fails, and the last mends the second answer.
+        # Its kernels all have one name, two cells fail, and the last mends the second answer.
         "Zoë.ipynb": notebook(
             "%%time\ngpu = !nvidia-smi\ncuda?\ndisplay(1)\n" + MAP,
             "p.grade(solve_map)",
             "1 / 0",
+            "if True:\n        a = 1\n    b = 2",
             GUARD.replace("abs(", "-abs("),
             "p.grade(solve_guard)",
             KERNEL.replace("FORMULA", "abs(x[i])"),
         ),
-        "=1+1.py": MAP.replace("\n", "\r\n").encode("utf-8-sig") + b"raise SystemExit(3)",
+        "=1+1.py": f"raise NotImplementedError()\n{MAP}exit(3)".replace("\n", "\r\n").encode(
+            "utf-8-sig"
+        ),
         "007/answers.py": "from helper import solve_guard\nopen('helper.py', 'w')",
         "007/helper.py": GUARD.replace("solve_guard", "f") + "globals()['solve' + '_guard'] = f",
         "numba.py": "print('This must not hide Numba from the others.')",
@@ -69,9 +73,9 @@ def test_a_class(tmp_path):
         ["slides.pdf", "0.0", "0.0", "0.0"],
     ]
     assert found["=1+1.py"]["puzzles"]["guard"]["failed"] == ["missing"]
-    assert found["Zoë.ipynb"]["notes"] == [
-        "Zoë, cell 3.py:1 raises ZeroDivisionError: division by zero"
-    ]
+    indentation, division = found["Zoë.ipynb"]["notes"]
+    assert indentation.startswith("Zoë, cell 5.py raises IndentationError")
+    assert division == "Zoë, cell 4.py:1 raises ZeroDivisionError: division by zero"
     assert "no file that ends in .py or .ipynb" in rows[-1][-1]
     assert (tmp_path / "007" / "helper.py").read_text() == files["007/helper.py"]
 

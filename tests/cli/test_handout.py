@@ -56,6 +56,8 @@ def test_no_trace_of_a_solution_is_left(tmp_path):
         ("b.py", "### BEGIN SOLUTION\n42", "BEGIN SOLUTION with no END SOLUTION after it"),
         ("b.py", "### BEGIN SOLUTON\n42\n### END SOLUTION", "with no BEGIN SOLUTION before it"),
         ("b.py", "### Begin Solution\n42\n### End Solution", "in capitals"),
+        ("b.py", "### Begin hidden tests\n42", "after BEGIN HIDDEN TESTS in capitals"),
+        ("b.md", "=== BEGIN MARK SCHEME ===\n42", "would be handed out"),
         ("b.ipynb", "[]", "is not a Jupyter notebook"),
         ("b.cu", "// BEGIN SOLUTION\n42\n// END SOLUTION", "has a solution"),
     ],
