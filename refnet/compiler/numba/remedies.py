@@ -37,6 +37,10 @@ _ALLOCATE = (
     "A kernel cannot allocate arrays. Pass one in as an argument, or declare one of constant size "
     "with cuda.local.array(8, numba.float32) or cuda.shared.array."
 )
+_NO_LISTS = (
+    "A kernel has no lists, dicts or generators. Accumulate in a for loop, or keep the values in a "
+    "tuple or in cuda.local.array(8, numba.float32)."
+)
 
 # The first that fits is taken.
 MISTAKES = (
@@ -159,6 +163,7 @@ MISTAKES = (
     ),
     Mistake(r"arg mismatch: i8\*", _LOOP, r"\w.*@|\bdot\("),
     Mistake(r"<ufunc '(add|subtract|multiply|divide|power|negative)'>|_ol_array_allocate", _LOOP),
+    Mistake(r"NRT required but not enabled", _NO_LISTS, r"(=|\bin) *\["),
     Mistake(r"NRT required but not enabled|Unknown attribute '_allocate'", _LOOP),
     Mistake(rf">>> {_ARITHMETIC}\((.*, )?{_ARRAY}", _LOOP),
     Mistake(rf">>> \w+\((.*, )?{_ARRAY}", _LOOP, r"^[^(]*\bmath\.\w+\([^()]*\)[^(]*$"),
@@ -213,9 +218,8 @@ MISTAKES = (
         "Give {name} a value in this function before this line. A kernel cannot change a global.",
     ),
     Mistake(
-        r"of type list\(|>>> \w+\((list\(|DictType)|yield in a closure",
-        "A kernel has no lists, dicts or generators. Accumulate in a for loop, or keep the values "
-        "in a tuple or in cuda.local.array(8, numba.float32).",
+        r"of type list\(|>>> \w+\((list\(|DictType)|yield in a closure|'build_(list|map|set)'",
+        _NO_LISTS,
     ),
     Mistake(r"opcode \(STORE_GLOBAL\)", "A kernel cannot change a global. Write to an array."),
     Mistake(

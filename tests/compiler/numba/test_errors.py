@@ -90,6 +90,7 @@ KNOWN = {
     "x[0] = x[0] ^ 2": "A power is **",
     "count += 1": "Give count a value",
     "x[0] = sum(v for v in x)": "no lists",
+    "v = [0.0, 1.0]; v[0] = n; x[0] = v[0]": "no lists",
     "global TILE; TILE = 1": "cannot change a global",
     "x[0] = SCALES[0]": "global list",
     "x[0] = options.gauss_next": "Python object such as options",
