@@ -83,7 +83,8 @@ class Attempt:
 def attempt(solve: Solve, trial: Trial, limits: Limits, profiled: bool = False) -> Attempt:
     """Call `solve` on fresh device arrays, with the sanitizer on.
 
-    The profiler must not count the checks of a Numba kernel's indices, so it leaves those out.
+    When `profiled`, the emulator compiles Numba's kernels without its checks of each index, so that
+    the counts are of the student's own instructions.
     """
     from numba import cuda
 

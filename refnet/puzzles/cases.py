@@ -22,12 +22,13 @@ from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.outcomes import Outcome, judge_case
 
 # Each size in turn takes these values, which are just over a warp, a usual block and the largest
-# block. The length of a row also goes past several of the largest.
+# block. The length of a row is also tried at just over four times the largest block.
 ALONE, LONG_ROW = (33, 257, 1025), 4099
 # An operation with one size is also tried at this length, to catch a grid of a fixed size.
 LONG_VECTOR = 300_007
-# The oracle's negative rows lie near -100 and -300. This factor takes them below -1e9.
-FAR = 2**25
+# The oracle's negative rows lie near -100 and -300. These factors take them below -1e5, -1e9 and
+# -1e30.
+FAR, FARTHER, FARTHEST = 2.0**10, 2.0**25, 2.0**100
 MAX_ELEMENTS = 2**21  # in the inputs, and in the outputs, where the budgets are measured
 
 
@@ -148,15 +149,36 @@ class Trials:
     def _far_below_zero(self, cases: list[Case]) -> Iterator[Trial]:
         """The oracle's negative rows would let a maximum start at -999, but these do not."""
         first, *others = self._arguments
-        if others or first.is_positive or math.isfinite(first.low):
-            # An input with a domain cannot be scaled. With several inputs, sums of their products
-            # would have such large rounding errors that a right kernel might overflow.
-            return
-        for case in (case for case in cases if case.kind == "negative"):
-            x = FAR * case.inputs[0].astype(np.float64)
-            arrays = (x, *named_outputs(self._op(x)).values())
-            if all(np.all(np.abs(1.0 * y) < largest(case.dtype) / 2) for y in arrays):
-                yield Trial(replace(case, inputs=(x.astype(case.dtype),)), self._backward)
+        if first.is_positive or math.isfinite(first.low):
+            return  # An input with a domain cannot be scaled.
+        for case in cases:
+            if case.kind == "negative" and np.all(case.inputs[0] < -1):
+                inputs = self._negative_products(case) if others else self._negative_rows(case)
+                arrays = (*inputs, *named_outputs(self._op(*inputs)).values())
+                if all(np.all(np.abs(1.0 * y) < largest(case.dtype) / 2) for y in arrays):
+                    stored = (x.astype(y.dtype) for x, y in zip(inputs, case.inputs, strict=True))
+                    yield Trial(replace(case, inputs=tuple(stored)), self._backward)
+
+    def _negative_rows(self, case: Case) -> list[np.ndarray]:
+        """We go farthest only if the formula itself works there in the dtype. A variance fails."""
+        x = case.inputs[0].astype(np.float64)
+        with np.errstate(all="ignore"):
+            farthest = (FARTHEST * x).astype(case.dtype)
+            exact = named_outputs(self._op(farthest)).values()
+            rounded = map(np.asarray, named_outputs(self._op.reference(farthest)).values())
+        pairs = zip(rounded, exact, strict=True)
+        works = all(a.dtype == b.dtype and np.allclose(a, b, rtol=1e-3, atol=0) for a, b in pairs)
+        return [x * (FARTHEST if works and not self._backward else FARTHER)]
+
+    def _negative_products(self, case: Case) -> list[np.ndarray]:
+        """Inputs whose dot products, such as attention's scores, are minus several million.
+
+        Near -1e9 their rounding errors would be in the hundreds, and exp of those overflows even in
+        a right kernel.
+        """
+        pairs = zip(self._arguments[1:], case.inputs[1:], strict=True)
+        others = (np.abs(x) if a.is_float and a.low == -math.inf else x for a, x in pairs)
+        return [FAR * case.inputs[0].astype(np.float64), *others]
 
     def _sizes(self) -> Iterator[Sizes]:
         """Triton compiles again for each size that is 1 or a multiple of 16, so few here are."""
@@ -165,7 +187,8 @@ class Trials:
         yield small
         yield dict(zip(names, reversed(small.values()), strict=True))
         for name in names:
-            values = [*ALONE, LONG_ROW] if self._spec.sizes[name].is_width else ALONE
+            values = [*ALONE, LONG_ROW] if self._spec.sizes[name].is_width else [*ALONE]
+            values += self._rules.choices.get(name, ())[-1:]  # the largest that the Op allows
             alone = filter(None, (self._rules.nearest(small | {name: n}) for n in values))
             yield from (sizes for sizes in alone if self._is_cheap(sizes, share=0.1))
             yield self.measure_at | {name: self.measure_at[name] + 1}

@@ -123,7 +123,9 @@ class _Replay(Limits):
         if recorded is None or _outline(recorded) != _outline(operation._replace(arrays=arrays)):
             self._note(f"the launch of {operation.name or 'a kernel'}")
             return False
-        # In `y[:] = x.copy_to_host().T`, Numba's kernel gets the input's very bytes from the host.
+        # An array is left alone if it holds an input, or what an earlier kernel wrote. But one of
+        # Numba's own kernels can get an input's bytes only by way of the host, as it does in
+        # `y[:] = x.copy_to_host().T`, so there the inputs are not trusted.
         trusted = self._from_device - (self._given if is_from_a_library(operation) else set())
         for (name, array), (_, copy) in zip(arrays, recorded.arrays, strict=True):
             if array.tobytes() in trusted or array.tobytes() == copy.tobytes():

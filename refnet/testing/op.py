@@ -51,6 +51,7 @@ class Op(Layer):
         sizes: Mapping[str, Rule] | None = None,
     ) -> None:
         self.shapes, self.sizes, self._arguments = shapes, sizes or {}, parse_shapes(shapes)
+        self.reference = reference
         self._reference = _formula("reference", reference, len(self._arguments))
         self._backward = backward and _formula("backward", backward, len(self._arguments) + 1)
         name = getattr(reference, "__name__", "")

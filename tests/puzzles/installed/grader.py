@@ -208,6 +208,17 @@ def test_a_size_at_which_the_output_is_empty_is_left_out():
     assert puzzle.check(lambda x, y: differences[blocks(y), 64](x, y)).ok
 
 
+def test_no_input_is_so_far_below_zero_that_the_formula_overflows():
+    @cuda.jit
+    def inverse_length(x, y):
+        i = cuda.grid(1)
+        if i < len(x):
+            y[i] = np.float32(1) / math.sqrt(x[i] * x[i] + np.float32(1))
+
+    puzzle = Puzzle(Op(lambda x: 1 / np.sqrt(x * x + 1), "n"))
+    assert (result := puzzle.check(lambda x, y: inverse_length[blocks(x), 64](x, y))).ok, result
+
+
 def test_looking_at_the_values_is_no_fault():
     def solve(x, y):
         double(x, y)
