@@ -1,34 +1,26 @@
-"""Any operation, from its NumPy formula.
-
-The formula runs on Traced arrays. Those carry a rounding error beside each value, which gives the
-tolerances, and record each step, which gives the gradients by reverse-mode differentiation.
-"""
+"""Any operation, from its formula."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from refnet.core.layer import Backward, Layer
 from refnet.testing.cases.ops import op_cases, size_spec
 from refnet.testing.cases.shapes import check_inputs, parse_shapes
 from refnet.testing.conventions import TAILS
-from refnet.testing.numerics.passes import map_outputs, named_outputs
+from refnet.testing.numerics.passes import map_outputs
 from refnet.testing.numerics.precision import is_float, rounded
 from refnet.testing.numerics.tensors import to_host
-from refnet.testing.numerics.tracing.array import Traced, numbers_of
 from refnet.testing.numerics.tracing.formula import Formula
-from refnet.testing.numerics.tracing.trace import Node, Trace
-from refnet.testing.numerics.tracking.array import Tracked
-from refnet.testing.numerics.tracking.duck_array import UnknownFunction, plain
+from refnet.testing.numerics.tracing.layer import TracedLayer, on_host
+from refnet.testing.numerics.tracking.duck_array import plain
 from refnet.testing.sizes import Rule, Rules
 from refnet.testing.spec import Spec
 
 
-class Op(Layer):
+class Op(TracedLayer):
     """An operation that refnet does not have, for `check_implementation` and the other checks.
 
         swiglu = Op(lambda a, b: a / (1 + np.exp(-a)) * b, shapes="rows n, rows n")
@@ -52,8 +44,11 @@ class Op(Layer):
     ) -> None:
         self.shapes, self.sizes, self._arguments = shapes, sizes or {}, parse_shapes(shapes)
         self.reference = reference
-        self._reference = _formula("reference", reference, len(self._arguments))
-        self._backward = backward and _formula("backward", backward, len(self._arguments) + 1)
+        super().__init__(
+            _formula("reference", reference, len(self._arguments)),
+            backward and _formula("backward", backward, len(self._arguments) + 1),
+            [argument.has_gradient for argument in self._arguments],
+        )
         name = getattr(reference, "__name__", "")
         self._spec = Spec(
             name=name if name.isidentifier() else "the Op",
@@ -71,89 +66,26 @@ class Op(Layer):
     def __str__(self) -> str:
         return self._spec.name
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        """The user's functions may hold anything, and are shared."""
-        return self.__copy__()
-
     def on(self, device: str, kernels: str | None = None) -> Self:
         """A copy on the "cpu". An Op has no kernels, so "cuda" is an error."""
         if device == "cuda":
             raise ValueError("Op: it has no kernels; give yours to check_implementation")
         return super().on(device, kernels)
 
-    def forward(
-        self, *inputs: Any, train: bool = False, seed: int | None = None
-    ) -> tuple[Any, Any]:
+    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, Any]:
         """The reference in float64, rounded to the type of the first float input."""
-        arrays = self._taken(inputs)
-        y = self._reference.on_arrays(arrays)
-        if any(part is None for part in named_outputs(y).values()):
-            raise ValueError("Op: the reference returned None as an output; expected arrays")
-        if (trace := self._trace()).tracker:
-            traced = self._reference.traced(trace, self._wrapped(trace, arrays), y)
-            return map_outputs(lambda part: _numbers(trace, part), traced), (arrays, y)
+        y, cache = super().forward(*self._taken(inputs), **options)
+        if hasattr(self.backend, "tracker"):
+            return y, cache
         dtypes = [x.dtype for x in map(to_host, inputs) if is_float(x)] or [np.dtype(np.float64)]
-        return map_outputs(lambda x: rounded(x, dtypes[0]) if is_float(x) else x, y), (arrays, y)
-
-    def backward(self, dy: Any, cache: Any) -> Backward:
-        """The gradients from the given `backward`, or else those derived from the reference."""
-        arrays, y = cache
-        dy = map_outputs(lambda g: g if g is None else self.backend.asarray(_read(g), float), dy)
-        gradients = self._given(dy, arrays) if self._backward else self._derived(dy, arrays, y)
-        pairs = zip(self._arguments, gradients, strict=True)
-        return tuple(g if argument.has_gradient else None for argument, g in pairs), {}
-
-    def _derived(self, dy: Any, arrays: list[Any], y: Any) -> list[Any]:
-        """The forward pass runs again, since at a kink the slope of either side will do."""
-        trace = self._trace(is_recording=True)
-        inputs = self._wrapped(trace, arrays)
-        nodes = [x.node or Node(x.shape) for x in inputs]  # before the formula can reassign them
-        try:
-            outputs = named_outputs(self._reference.traced(trace, inputs, y))
-        except UnknownFunction as error:
-            raise TypeError(
-                f"refnet cannot derive the gradient through {error.name}. Give the Op a backward="
-            ) from error
-        seeds = [
-            (getattr(outputs[name], "node", None), _under(trace, part))
-            for name, part in named_outputs(dy).items()
-            if part is not None
-        ]
-        with np.errstate(all="ignore"):
-            return trace.gradients(seeds, nodes)
-
-    def _given(self, dy: Any, arrays: list[Any]) -> list[Any]:
-        assert self._backward
-        gradients = self._backward.on_arrays([dy, *arrays])
-        shapes = [g if g is None else g.shape for g in named_outputs(gradients).values()]
-        if len(shapes) != len(arrays) or any(
-            shape not in (None, x.shape) for shape, x in zip(shapes, arrays, strict=True)
-        ):
-            expected = f"one for each input, {[x.shape for x in arrays]}, or None"
-            raise ValueError(
-                f"Op: backward gave gradients of the shapes {shapes}; expected {expected}"
-            )
-        trace = self._trace()
-        if trace.tracker:
-            upstream = map_outputs(
-                lambda g: g if g is None else Traced(trace, _under(trace, g), is_constant=False), dy
-            )
-            arguments = [upstream, *self._wrapped(trace, arrays)]
-            gradients = self._backward.traced(trace, arguments, gradients)
-        return [g if g is None else _numbers(trace, g) for g in named_outputs(gradients).values()]
+        return map_outputs(lambda x: rounded(x, dtypes[0]) if is_float(x) else x, y), cache
 
     def _cost(self, inputs: list[np.ndarray]) -> tuple[float, int]:
-        """How many elements pass through the reference's NumPy calls, and its longest sum."""
-        y, trace = self._reference.on_arrays(inputs), Trace()
-        try:
-            self._reference.traced(trace, self._wrapped(trace, inputs), y)
-        except UnknownFunction:  # it can still be checked with a stated tolerance
-            elements = sum(x.size for x in (*inputs, *named_outputs(y).values()))
-            trace.work = max(trace.work, 10 * elements)
-        return trace.work, trace.longest_sum
+        cost = self.cost(inputs, 6e6)
+        return cost.work + 3000 * cost.calls, cost.longest_sum
 
     def _taken(self, inputs: tuple[Any, ...]) -> list[Any]:
-        arrays = list(map(_read, inputs))
+        arrays = list(map(on_host, inputs))
         check_inputs(self.shapes, self._arguments, arrays)
         taken = []
         for argument, x in zip(self._arguments, arrays, strict=True):
@@ -162,20 +94,6 @@ class Op(Layer):
             else:
                 taken.append(np.asarray(plain(x), bool if argument.is_bool else np.int64))
         return taken
-
-    def _trace(self, is_recording: bool = False) -> Trace:
-        tracker = getattr(self.backend, "tracker", None)
-        if tracker and is_recording:
-            tracker = replace(tracker, ties_in_doubt=True, from_stored_output=True)
-        return Trace(tracker, is_recording)
-
-    def _wrapped(self, trace: Trace, arrays: list[Any]) -> list[Traced]:
-        return [
-            Traced(
-                trace, _under(trace, x), not a.is_float, Node(x.shape) if a.has_gradient else None
-            )
-            for a, x in zip(self._arguments, arrays, strict=True)
-        ]
 
 
 def _formula(role: str, function: Any, count: int) -> Formula:
@@ -191,16 +109,3 @@ def _formula(role: str, function: Any, count: int) -> Formula:
     except ValueError:
         pass  # a ufunc has no signature
     return Formula(role, function)
-
-
-def _read(x: Any) -> Any:
-    return x if isinstance(x, Tracked) else to_host(x)
-
-
-def _under(trace: Trace, x: Any) -> Any:
-    """The same numbers, under this trace's rules."""
-    return Tracked(trace.tracker, *x.pair) if trace.tracker and isinstance(x, Tracked) else x
-
-
-def _numbers(trace: Trace, y: Any) -> Any:
-    return trace.as_float(numbers_of(y)) if is_float(plain(y)) else numbers_of(y)

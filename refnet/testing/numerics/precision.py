@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from refnet._util.dtypes import FLOAT_TYPES, compute_type, finfo, is_float_type
+from refnet._util.dtypes import FLOAT_TYPES, compute_type, is_float_type
 
 SUMMATIONS = ("sequential", "blocked")
+FLOAT8_TYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 TF32_UNIT = 2.0**-11  # TensorFloat-32 keeps 11 significant bits
 
 
@@ -56,8 +58,19 @@ def float_type(given: Any, name: str = "dtype") -> np.dtype:
     return FLOAT_TYPES[word].dtype
 
 
+def dtype_named(name: str) -> np.dtype:
+    """Like `np.dtype`, which knows the types of ml_dtypes only once that has been imported."""
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_float8(dtype: np.dtype) -> bool:
+    """Layers cannot store these, but an Op's inputs and outputs may have them."""
+    return dtype.itemsize == 1 and dtype.name in FLOAT8_TYPES
+
+
 def is_float(x: Any) -> bool:
-    return is_float_type(np.asarray(x).dtype)
+    dtype = np.asarray(x).dtype
+    return is_float_type(dtype) or is_float8(dtype)
 
 
 def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
@@ -67,19 +80,22 @@ def rounded(values: Any, dtype: np.dtype) -> np.ndarray:
 
 @cache
 def largest(dtype: np.dtype) -> float:
-    return float(finfo(dtype).max)
+    return float(ml_dtypes.finfo(dtype).max)
 
 
 @cache
 def unit_roundoff(dtype: np.dtype) -> float:
     """Half the machine epsilon. It is doubled for float64, in which the reference rounds too."""
-    return float(finfo(dtype).eps) * (1 if dtype == np.float64 else 0.5)
+    return float(ml_dtypes.finfo(dtype).eps) * (1 if dtype == np.float64 else 0.5)
 
 
 @cache
 def underflow(dtype: np.dtype) -> float:
-    """What may be lost near 0: fast code flushes subnormal numbers, except those of float16."""
-    return 2.0**-25 if dtype == np.float16 else float(finfo(dtype).smallest_normal)
+    """What may be lost near 0: fast code flushes subnormal numbers, unless they are large."""
+    limits = ml_dtypes.finfo(dtype)
+    if dtype == np.float16 or is_float8(dtype):
+        return float(limits.smallest_subnormal) / 2
+    return float(limits.smallest_normal)
 
 
 def rounding(value: Any, dtype: np.dtype, units: Any = 1) -> np.ndarray:

@@ -12,7 +12,16 @@ from refnet.testing.numerics.tracking.array import Tracked, stored
 from refnet.testing.numerics.tracking.duck_array import plain
 from refnet.testing.numerics.tracking.rules import Tracker
 
-CALL = 3000  # what one NumPy call costs beside its elements, in elements
+
+class Cost(NamedTuple):
+    """What one run of a formula takes."""
+
+    work: float  # the elements that pass through NumPy's calls
+    calls: int
+    longest_sum: int
+    # Each whole number in the formula that positions are held against, such as a window's length,
+    # with the shape of the array that meets it.
+    constants: frozenset[tuple[int, tuple[int, ...]]] = frozenset()
 
 
 class Moved(NamedTuple):
@@ -36,6 +45,7 @@ class Trace:
     is_recording: bool = False
     nodes: list[Node] = field(default_factory=list)  # in the order in which they were computed
     work: float = 0
+    calls: int = 0
     longest_sum: int = 0
 
     def __post_init__(self) -> None:
@@ -60,7 +70,8 @@ class Trace:
     def record(
         self, y: Any, operands: Sequence[tuple[Node | None, Callable[[Any], Any]]]
     ) -> Node | None:
-        self.work += CALL + np.size(plain(y))
+        self.work += np.size(plain(y))
+        self.calls += 1
         sources = [(node, gradient) for node, gradient in operands if node is not None]
         if not (self.is_recording and sources):
             return None

@@ -1,0 +1,133 @@
+"""A layer that is made from a user's formula.
+
+The formula runs on Traced arrays. Those carry a rounding error beside each value, which gives the
+tolerances, and record each step, which gives the gradients by reverse-mode differentiation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from refnet.core.layer import Backward, Layer
+from refnet.testing.numerics.passes import map_outputs, named_outputs
+from refnet.testing.numerics.precision import is_float
+from refnet.testing.numerics.tensors import to_host
+from refnet.testing.numerics.tracing.array import Traced, numbers_of
+from refnet.testing.numerics.tracing.formula import Formula
+from refnet.testing.numerics.tracing.trace import Cost, Node, Trace
+from refnet.testing.numerics.tracking.array import Tracked
+from refnet.testing.numerics.tracking.duck_array import UnknownFunction, plain
+
+
+class TracedLayer(Layer):
+    """Computes `reference(*inputs, *params)` in float64.
+
+    `has_gradient` has an entry for each input. Every parameter has a gradient.
+    """
+
+    def __init__(
+        self, reference: Formula, backward: Formula | None, has_gradient: Sequence[bool]
+    ) -> None:
+        self._reference, self._backward, self._has_gradient = reference, backward, has_gradient
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """The user's functions may hold anything, and are shared."""
+        return self.__copy__()
+
+    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+        """The inputs are this back end's float64 arrays, or NumPy's integers or booleans."""
+        arrays = [*inputs, *self.params.values()]
+        y = self._reference.on_arrays(arrays)
+        if any(part is None for part in named_outputs(y).values()):
+            raise ValueError("Op: the reference returned None as an output; expected arrays")
+        if (trace := self._trace()).tracker:
+            traced = self._reference.traced(trace, self._wrapped(trace, arrays), y)
+            return map_outputs(lambda part: _numbers(trace, part), traced), (arrays, y)
+        return y, (arrays, y)
+
+    def backward(self, dy: Any, cache: Any) -> Backward:
+        """The gradients from the given `backward`, or else those derived from the reference."""
+        arrays, y = cache
+        dy = map_outputs(lambda g: g if g is None else self.backend.asarray(on_host(g), float), dy)
+        gradients = self._given(dy, arrays) if self._backward else self._derived(dy, arrays, y)
+        pairs = zip(self._has_gradient, gradients, strict=False)
+        dparams = zip(self.params, gradients[len(self._has_gradient) :], strict=True)
+        return tuple(g if has else None for has, g in pairs), dict(dparams)
+
+    def cost(self, inputs: Sequence[np.ndarray], budget: float) -> Cost:
+        """What one run on these inputs costs. Any work above `budget` may be given as infinite."""
+        arrays = [*inputs, *self.params.values()]
+        y, trace = self._reference.on_arrays(arrays), Trace()
+        try:
+            self._reference.traced(trace, self._wrapped(trace, arrays), y)
+        except UnknownFunction:  # It can still be checked with a stated tolerance.
+            elements = sum(x.size for x in (*arrays, *named_outputs(y).values()))
+            trace.work = max(trace.work, 10 * elements)
+        return Cost(trace.work, trace.calls, trace.longest_sum)
+
+    def _derived(self, dy: Any, arrays: list[Any], y: Any) -> list[Any]:
+        """The forward pass runs again, since at a kink the slope of either side will do."""
+        trace = self._trace(is_recording=True)
+        inputs = self._wrapped(trace, arrays)
+        nodes = [x.node or Node(x.shape) for x in inputs]  # before the formula can reassign them
+        try:
+            outputs = named_outputs(self._reference.traced(trace, inputs, y))
+        except UnknownFunction as error:
+            raise TypeError(
+                f"refnet cannot derive the gradient through {error.name}. Give the Op a backward="
+            ) from error
+        seeds = [
+            (getattr(outputs[name], "node", None), _under(trace, part))
+            for name, part in named_outputs(dy).items()
+            if part is not None
+        ]
+        with np.errstate(all="ignore"):
+            return trace.gradients(seeds, nodes)
+
+    def _given(self, dy: Any, arrays: list[Any]) -> list[Any]:
+        assert self._backward
+        gradients = self._backward.on_arrays([dy, *arrays])
+        shapes = [g if g is None else g.shape for g in named_outputs(gradients).values()]
+        if len(shapes) != len(arrays) or any(
+            shape not in (None, x.shape) for shape, x in zip(shapes, arrays, strict=True)
+        ):
+            expected = f"one for each input, {[x.shape for x in arrays]}, or None"
+            raise ValueError(
+                f"Op: backward gave gradients of the shapes {shapes}; expected {expected}"
+            )
+        trace = self._trace()
+        if trace.tracker:
+            upstream = map_outputs(
+                lambda g: g if g is None else Traced(trace, _under(trace, g), is_constant=False), dy
+            )
+            arguments = [upstream, *self._wrapped(trace, arrays)]
+            gradients = self._backward.traced(trace, arguments, gradients)
+        return [g if g is None else _numbers(trace, g) for g in named_outputs(gradients).values()]
+
+    def _trace(self, is_recording: bool = False) -> Trace:
+        tracker = getattr(self.backend, "tracker", None)
+        if tracker and is_recording:
+            tracker = replace(tracker, ties_in_doubt=True, from_stored_output=True)
+        return Trace(tracker, is_recording)
+
+    def _wrapped(self, trace: Trace, arrays: list[Any]) -> list[Traced]:
+        has_gradient = [*self._has_gradient, *[True] * len(self.params)]
+        return [
+            Traced(trace, _under(trace, x), not is_float(plain(x)), Node(x.shape) if has else None)
+            for has, x in zip(has_gradient, arrays, strict=True)
+        ]
+
+
+def on_host(x: Any) -> Any:
+    return x if isinstance(x, Tracked) else to_host(x)
+
+
+def _under(trace: Trace, x: Any) -> Any:
+    """The same numbers, under this trace's rules."""
+    return Tracked(trace.tracker, *x.pair) if trace.tracker and isinstance(x, Tracked) else x
+
+
+def _numbers(trace: Trace, y: Any) -> Any:
+    return trace.as_float(numbers_of(y)) if is_float(plain(y)) else numbers_of(y)
