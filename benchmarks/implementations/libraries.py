@@ -23,11 +23,11 @@ def pytorch(torch):
                 torch.manual_seed(seed)
             count = len(arguments) - len(layer.params)
             params = dict(zip(layer.params, arguments[count:], strict=True))
-            return all_specs()[name].torch(torch, layer, params, *arguments[:count])
+            return all_specs()[name].peers.torch(torch, layer, params, *arguments[:count])
 
         return name, options, forward
 
-    return {name: from_spec(name) for name, spec in all_specs().items() if spec.torch} | {
+    return {name: from_spec(name) for name, spec in all_specs().items() if spec.peers.torch} | {
         "ignored labels": from_spec("softmax_cross_entropy", ignore_label=-1),
         "smoothing": from_spec("softmax_cross_entropy", label_smoothing=0.1),
         "mean": from_spec("reduction", op="mean", axis=-1),

@@ -22,14 +22,14 @@ class Implementation(NamedTuple):
 
 def peers(work: Workload, timer: Timer, fused: Fused | None = None) -> dict[str, Implementation]:
     spec, found = work.spec, {}
-    if spec.torch and find_spec("torch"):
-        found["torch"] = _torch(spec.torch, work, timer, fused)
+    if spec.peers.torch and find_spec("torch"):
+        found["torch"] = _torch(spec.peers.torch, work, timer, fused)
     # The others compute in the storage type, which in 16 bits would not be the same work.
     with_numpy = timer.place == "cpu" and first_of(work.dy).itemsize > 2
-    if spec.scipy and with_numpy:
-        found["scipy"] = Implementation(partial(spec.scipy, work.layer, *work.inputs))
-    if spec.to_onnx and with_numpy and find_spec("onnx"):
-        found["onnx.reference"] = _onnx(spec.to_onnx(work.layer), work)
+    if spec.peers.scipy and with_numpy:
+        found["scipy"] = Implementation(partial(spec.peers.scipy, work.layer, *work.inputs))
+    if spec.peers.to_onnx and with_numpy and find_spec("onnx"):
+        found["onnx.reference"] = _onnx(spec.peers.to_onnx(work.layer), work)
     return {name: peer for name, peer in found.items() if peer}
 
 

@@ -14,10 +14,11 @@ from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS, create
 from refnet.cuda import to_device
 from refnet.testing.cases.limits import check_elements
+from refnet.testing.cases.request import Options
 from refnet.testing.numerics.passes import map_outputs
 from refnet.testing.operators import all_specs, spec_of_class
 from refnet.testing.options import check_options_fit, with_placeholders
-from refnet.testing.spec import Benchmark, Fused, Input, Labels, Options, Spec
+from refnet.testing.spec import Benchmark, Fused, Input, Labels, Spec
 
 MAX_ELEMENTS = 2**28  # One array may have 1 GB. Checking the result takes several copies.
 
@@ -29,7 +30,9 @@ SUITE: dict[str, tuple[str, dict[str, Any]]] = {
     for word, options in spec.benchmark.variants.items()
 }
 # The layers that multiply matrices, whose weights and work grow with the square of the width.
-MATRICES = tuple(spec.name for spec in all_specs().values() if spec.matrix_products)
+MATRICES = tuple(
+    name for name, s in all_specs().items() if s.benchmark and s.benchmark.matrix_products
+)
 
 
 # The entries that are also timed at a size that only a fused kernel has the memory for.
@@ -121,7 +124,7 @@ def workload(
         check_elements(name, "an input or its output", math.prod(array), max_elements)
     # Options can ask for far more than was estimated from the shape. The estimate leaves out the
     # element-wise work, and the factor of 2 allows for that.
-    if spec.matrix_products and (flops := layer.flops(*shapes)) > 2 * max_flops:
+    if benchmark_of(spec).matrix_products and (flops := layer.flops(*shapes)) > 2 * max_flops:
         raise _too_much_work(name, flops, max_flops)
 
     rng = np.random.default_rng(0)
@@ -153,7 +156,7 @@ def check_workload(
     check_elements(
         name, "its largest array", math.prod(shape[:-1]) * max(side, shape[-1]), max_elements
     )
-    if (flops := 2 * spec.matrix_products * math.prod(shape) * side) > max_flops:
+    if (flops := 2 * benchmark_of(spec).matrix_products * math.prod(shape) * side) > max_flops:
         raise _too_much_work(name, flops, max_flops)
     check_options_fit(name, _all_options(name, benchmark, shape, options), max_elements)
 

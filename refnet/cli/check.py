@@ -7,14 +7,16 @@ import typer
 from refnet.cli import oracle_options as shared
 from refnet.cli.finding import WHERE, Finder
 from refnet.cli.terminal import LayerOptions, fail, parse_options
-from refnet.testing import check_implementation, list_cases
+from refnet.testing import check_implementation
 
 STATED = "In place of the computed tolerance."
 
 
 def check(
     layer: shared.LayerName,
-    forward: Annotated[str, typer.Argument(help=WHERE)],
+    forward: Annotated[
+        str | None, typer.Argument(help=f"{WHERE} Or give --backward alone.")
+    ] = None,
     backward: Annotated[str | None, typer.Option(help=WHERE)] = None,
     dtype: shared.Storage = "float32",
     option: LayerOptions = None,
@@ -37,11 +39,13 @@ def check(
     # What the user's code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         find = Finder()
-        functions = [find.function(name) for name in (forward, backward) if name is not None]
+        functions = [name if name is None else find.function(name) for name in (forward, backward)]
         subject = find.layer(layer)
         try:
-            cases = list_cases(
+            report = check_implementation(
                 subject,
+                functions[0],
+                functions[1],
                 dtype,
                 parse_options(option),
                 sizes=shared.parse_sizes(size),
@@ -50,15 +54,10 @@ def check(
                 max_width=max_width,
                 include=include or (),
                 huge=huge,
-            )
-            report = check_implementation(
-                subject,
-                *functions,
                 compute=compute,
                 summation=summation,
                 framework=framework,
                 device=device,
-                cases=cases,
                 strict=strict,
                 rtol=rtol,
                 atol=atol,

@@ -31,7 +31,7 @@ def export(
     """Write a layer's cases as .npy files, for a program in any language."""
     try:
         precision = stated_precision(dtype, compute, summation)
-        kinds = ["strided", *(skip or ())]  # a file has no strides
+        kinds = ["strided", "second-call", *(skip or ())]  # A file has no strides and no address.
         cases = list_cases(
             Finder().layer(layer),
             dtype,

@@ -4,28 +4,32 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from refnet.testing import Case, Op, list_cases
-from refnet.testing.cases.kinds import KINDS, ORDINARY
-from refnet.testing.cases.ops import HARD_KINDS
-from refnet.testing.cases.shapes import parse_shapes
-from refnet.testing.cases.sweep import SMALL
+from refnet.testing.cases.formulas import HARD_KINDS
+from refnet.testing.cases.generator import OTHER_LENGTHS
+from refnet.testing.cases.kinds import KINDS
+from refnet.testing.cases.sweep import CASE_WORK
+from refnet.testing.listing import request_for
 from refnet.testing.numerics.passes import Results, is_gradient, named_outputs
 from refnet.testing.numerics.precision import is_float, largest, stated_precision
 from refnet.testing.numerics.reference import Reference
-from refnet.testing.operators import spec_of
-from refnet.testing.sizes import Rules, Sizes, SizeSpec
+from refnet.testing.sizes import Sizes
 from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.outcomes import Outcome, judge_case
 
+SMALL = [3, 5, 7, 6, 9, 10, 11]  # all different, so that no size can stand in for another
 # Each size in turn takes these values, which are just over a warp, a usual block and the largest
 # block. The length of a row is also tried at just over four times the largest block.
 ALONE, LONG_ROW = (33, 257, 1025), 4099
 # An operation with one size is also tried at this length, to catch a grid of a fixed size.
 LONG_VECTOR = 300_007
+# Hard values are laid along rows of these widths. A puzzle's arrays are contiguous and of one rank.
+HARD_WIDTHS = (3, 33, 257)
+PUZZLE_KINDS = [kind for kind in HARD_KINDS if kind not in ("offset", "gates")]
 # The oracle's negative rows lie near -100 and -300. These factors take them below -1e5, -1e9 and
 # -1e30.
 FAR, FARTHER, FARTHEST = 2.0**10, 2.0**25, 2.0**100
@@ -88,17 +92,17 @@ class Trials:
         self, op: Op, dtype: Any, measure_at: Mapping[str, int], skip: Sequence[str], backward: bool
     ) -> None:
         self._op, self._dtype, self._skip, self._backward = op, dtype, skip, backward
-        self._spec = cast(SizeSpec, spec_of(op).sizes)
-        self._rules = Rules(op, self._spec.sizes, op.sizes)
-        self._arguments = parse_shapes(op.shapes)
+        self._request = request_for(op, dtype)
+        self._names, self._rules = self._request.names, self._request.rules
+        self._arguments = self._request.arguments
         self._made: dict[tuple[int, ...], Trial] = {}
-        self._small = {name: SMALL[i % len(SMALL)] for i, name in enumerate(self._spec.sizes)}
+        self._small = {name: SMALL[i % len(SMALL)] for i, name in enumerate(self._names)}
 
         if backward and not any(argument.has_gradient for argument in self._arguments):
             raise ValueError(f"Puzzle: backward is true, but no input of {op!r} has a gradient")
-        if unknown := sorted(set(skip) - set(HARD_KINDS)):
+        if unknown := sorted(set(skip) - set(PUZZLE_KINDS)):
             raise ValueError(
-                f"Puzzle: skip has {unknown[0]!r}; expected some of {', '.join(HARD_KINDS)}"
+                f"Puzzle: skip has {unknown[0]!r}; expected some of {', '.join(PUZZLE_KINDS)}"
             )
         # The oracle runs once here, so that a mistake in the Op shows now and costs no one a mark.
         first = self._at(self._rules.nearest(self._small) or self._small)
@@ -110,13 +114,13 @@ class Trials:
 
     def _completed(self, measure_at: Mapping[str, int]) -> Sizes:
         for name, size in measure_at.items():
-            if name not in self._spec.sizes or not isinstance(size, int | np.integer) or size < 1:
+            if name not in self._names or not isinstance(size, int | np.integer) or size < 1:
                 raise ValueError(
                     f"Puzzle: measure_at has {name}={size!r}; expected a whole number above 0 for "
-                    f"any of {', '.join(self._spec.sizes)}"
+                    f"any of {', '.join(self._names)}"
                 )
         given = {name: int(size) for name, size in measure_at.items()}
-        wanted = dict.fromkeys(self._spec.sizes, self._side(2**12)) | given
+        wanted = dict.fromkeys(self._names, self._side(2**12)) | given
         sizes = self._rules.nearest(wanted, keep=given) or {}
         if not sizes.items() >= given.items():
             raise ValueError(f"Puzzle: measure_at is {given}, which the Op's sizes rule out")
@@ -132,7 +136,7 @@ class Trials:
     def ragged(self) -> Trial:
         """About a thousand elements in an array, in sizes that differ and fill no tile."""
         side = self._side(2**10)
-        sizes = {name: side + 1 + 2 * i for i, name in enumerate(self._spec.sizes)}
+        sizes = {name: side + 1 + 2 * i for i, name in enumerate(self._names)}
         return self._at(self._rules.nearest(sizes) or self.measure_at)
 
     @cached_property
@@ -140,16 +144,29 @@ class Trials:
         """The smallest comes first, and ordinary values before hard ones of the same size."""
         allowed = filter(None, map(self._rules.nearest, self._sizes()))
         ordinary = dict.fromkeys([*map(self._at, allowed), self.ragged, self.measured])
-        cases = list_cases(self._op, self._dtype, skip=("sizes", "strided", *self._skip))
-        hard = [Trial(case, self._backward) for case in cases if case.kind not in ORDINARY]
+        cases = list(self._hard_cases())
+        hard = [Trial(case, self._backward) for case in cases]
         hard += self._far_below_zero(cases)
         trials = (trial for trial in (*ordinary, *hard) if all(_output_sizes(trial.case)))
         return sorted(trials, key=lambda trial: trial.case.size)
 
+    def _hard_cases(self) -> Iterator[Case]:
+        """The oracle's, less those that are long along another axis or of another width."""
+        request, widths = self._request, self._request.widths
+        fitted = (request.fit(dict.fromkeys(widths, n)) for n in HARD_WIDTHS)
+        wanted = {request.width(sizes) for sizes in fitted if sizes}
+        skip = {*KINDS} - {*PUZZLE_KINDS} | {*self._skip}
+        for case in list_cases(self._op, self._dtype, skip=skip, max_width=max(wanted)):
+            is_long = any(
+                n in OTHER_LENGTHS for name, n in case.sizes.items() if name not in widths
+            )
+            if case.width in wanted and not is_long:
+                yield case
+
     def _far_below_zero(self, cases: list[Case]) -> Iterator[Trial]:
         """The oracle's negative rows would let a maximum start at -999, but these do not."""
         first, *others = self._arguments
-        if first.is_positive or math.isfinite(first.low):
+        if first.domain == "positive" or math.isfinite(first.low):
             return  # An input with a domain cannot be scaled.
         for case in cases:
             if case.kind == "negative" and np.all(case.inputs[0] < -1):
@@ -182,12 +199,12 @@ class Trials:
 
     def _sizes(self) -> Iterator[Sizes]:
         """Triton compiles again for each size that is 1 or a multiple of 16, so few here are."""
-        names, small = list(self._spec.sizes), self._small
+        names, small = list(self._names), self._small
         yield dict.fromkeys(names, 1)
         yield small
         yield dict(zip(names, reversed(small.values()), strict=True))
         for name in names:
-            values = [*ALONE, LONG_ROW] if self._spec.sizes[name].is_width else [*ALONE]
+            values = [*ALONE, LONG_ROW] if name in self._request.widths else [*ALONE]
             values += self._rules.choices.get(name, ())[-1:]  # the largest that the Op allows
             alone = filter(None, (self._rules.nearest(small | {name: n}) for n in values))
             yield from (sizes for sizes in alone if self._is_cheap(sizes, share=0.1))
@@ -199,7 +216,7 @@ class Trials:
 
     def _is_cheap(self, sizes: Sizes, share: float) -> bool:
         """Whether the reference costs at most this share of what the oracle allows a case."""
-        return self._spec.work(sizes) <= share * self._spec.max_work
+        return self._request.work(sizes, share * CASE_WORK) <= share * CASE_WORK
 
     def _side(self, elements: int) -> int:
         """The power of two at which the array with the most axes has at least so many elements."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from refnet._util.dtypes import is_float_type
 from refnet.core.layer import Layer
-from refnet.testing.conventions import CandidateRun
+from refnet.testing.conventions import CandidateRun, Convention
 from refnet.testing.numerics.passes import (
     Results,
     check_is_layer,
@@ -29,7 +29,7 @@ from refnet.testing.verdicts.comparison import (
     worst_of_blocks,
 )
 from refnet.testing.verdicts.expected import expected_of_layer
-from refnet.testing.verdicts.judgement import Judgement, differences, judge_with_conventions
+from refnet.testing.verdicts.judgement import Judgement, judge_with_conventions
 from refnet.testing.verdicts.outcomes import judge_results
 from refnet.testing.verdicts.outputs import (
     as_variant,
@@ -67,16 +67,19 @@ def assert_matches(
         raise TypeError(f"assert_matches: inputs is a {kind}; expected a tuple, as in (x,)")
     inputs = arrays_on_host(inputs)
     got = map_outputs(lambda y: to_host(y) if is_array(y) else y, got)
-    storage = _storage_type(layer, (*inputs, *named_outputs(got).values()))
+    spec = spec_of(layer)
+    own = {i for i, argument in enumerate(spec.inputs.arguments) if argument.dtype is not None}
+    usual = [x for i, x in enumerate(inputs) if i not in own]
+    usual += [y for name, y in named_outputs(got).items() if name not in spec.outputs.dtypes]
+    storage = _storage_type(layer, usual, np.float32 if own else np.float64)
     precision = stated_precision(storage, compute, summation)
     inputs = tuple(x if x is None else np.asarray(x) for x in inputs)
-    spec = spec_of(layer)
     names = checked_outputs(spec, outputs)
     _, results = split_outputs(spec, names, map_outputs(lambda y: _as_stored(y, precision), got))
     title = f"{layer if is_op(layer) else type(layer).__name__} in {precision.storage}"
     layer = as_variant(layer.on("cpu") if layer.device != "cpu" else layer, names)
 
-    blocks, conventions = [], set[str]()
+    blocks, conventions = [], set[Convention]()
     for start, part, found in _blocks(layer, inputs, results):
         run = CandidateRun(lambda: layer, part, None, precision, found, names, expected_of_layer)
         expected = expected_of_layer(
@@ -90,18 +93,19 @@ def assert_matches(
     (comparisons,) = with_useless_tolerances_marked([worst])
 
     title += f", computing in {precision.compute_name}"
-    followed = [f'the convention "{name}": {differences()[name]}' for name in sorted(conventions)]
+    followed = [f'the convention "{c.name}": {c.difference}' for c in conventions]
+    followed.sort()
     Report("; ".join([title, *followed]), comparisons).assert_ok()
     for text in followed:
         warnings.warn(f"assert_matches: the result differs in {text}", stacklevel=2)
 
 
-def _storage_type(layer: Layer, given: tuple[Any, ...]) -> np.dtype:
+def _storage_type(layer: Layer, given: list[Any], default: type) -> np.dtype:
     """The type of the first array of floats. Lists and integers have no float type of their own."""
     for x in (*given, *layer.params.values()):
         if is_array(x) and is_float_type(x.dtype):
             return float_type(x.dtype)
-    return np.dtype(np.float64)
+    return np.dtype(default)
 
 
 def _as_stored(y: Any, precision: Precision) -> np.ndarray:
@@ -126,7 +130,7 @@ def _blocks(
 
 
 def _judge(run: CandidateRun, expected: Reference) -> Judgement:
-    got, faults = in_expected_form(run.got, expected, run.precision, spec_of(run.layer))
+    got, faults = in_expected_form(run.got, expected, run.precision, spec_of(run.layer).outputs)
     if run.got.keys() != expected.keys():
         faults = [failure("got", f"holds {list(run.got)}; expected {list(expected)}")]
     if faults:

@@ -7,8 +7,8 @@ from typing import Any
 
 from refnet.core.registry import LAYERS
 from refnet.testing.cases.limits import MAX_ELEMENTS, as_float, check_elements
-from refnet.testing.operators import class_named, spec_named
-from refnet.testing.spec import Options
+from refnet.testing.cases.request import Options
+from refnet.testing.operators import class_named, spec_of
 
 MAX_AXES = 64  # NumPy's own limit
 
@@ -17,8 +17,7 @@ def with_placeholders(layer: str, options: Options, size: int = 2) -> dict[str, 
     """The options, with `size` for each one that the constructor needs and that they lack."""
     parameters = inspect.signature(class_named(layer)).parameters
     sizes = {name: size for name, p in parameters.items() if p.default is p.empty}
-    others = spec_named(layer).placeholder_options
-    return {**sizes, **(others(options) if callable(others) else others), **options}
+    return {**sizes, **spec_of(layer).placeholder_options(options), **options}
 
 
 def check_options(layer: str, options: Options) -> None:
@@ -45,7 +44,7 @@ def check_options_fit(layer: str, options: Options, limit: int = MAX_ELEMENTS) -
             raise ValueError(f"{layer}: {name} is {value}; the limit is {MAX_AXES} axes")
     sizes = SimpleNamespace(**{name: as_float(value) for name, value in given.items()})
     try:
-        count = spec_named(layer).parameter_count(sizes)
+        count = spec_of(layer).parameter_count(sizes)
     except TypeError:
         return  # an option is missing or is not a number, and the constructor will say which
     check_elements(layer, "its parameters", count, limit)

@@ -1,32 +1,33 @@
 """Anyone's implementation of a layer against the reference, on the hard cases."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refnet._util.progress import with_progress_bar
 from refnet.testing.cases.case import Case
-from refnet.testing.listing import list_cases
-from refnet.testing.numerics.passes import BACKWARD
+from refnet.testing.listing import cases_for, request_for
+from refnet.testing.numerics.passes import BACKWARD, is_gradient, named_outputs
 from refnet.testing.numerics.precision import stated_precision
-from refnet.testing.operators import spec_named
+from refnet.testing.operators import is_op, spec_of
 from refnet.testing.sizes import Rule
+from refnet.testing.verdicts.blind_spots import blind_spots
 from refnet.testing.verdicts.candidates import Candidate, Function
-from refnet.testing.verdicts.comparison import failure
+from refnet.testing.verdicts.comparison import Verdict, failure
 from refnet.testing.verdicts.expected import expected_of_case
 from refnet.testing.verdicts.oracle_report import OracleReport
 from refnet.testing.verdicts.outcomes import (
     Outcome,
     judge_case,
-    with_consistent_conventions,
     with_useless_tolerances,
 )
 
 
 def check_implementation(
     layer: Any,
-    forward: Function,
+    forward: Function | None = None,
     backward: Function | None = None,
     dtype: Any = "float32",
     options: Mapping[str, Any] | None = None,
@@ -44,38 +45,34 @@ def check_implementation(
     rtol: float | None = None,
     atol: float | None = None,
     include: str | Iterable[str] = (),
+    huge: bool = False,
 ) -> OracleReport:
     """Judge `forward(*inputs, *params)` and `backward(dy, *inputs, *params)` on a layer's cases.
 
-    `layer` is a name in the registry, or an `Op`. For an optimiser's step or gradient clipping it
-    is "sgd", "adam", "adamw" or "clip_grad_norm", and `forward` may then work in place.
+    `layer` is a name in the registry, "matmul", or an `Op`. For an optimiser's step or gradient
+    clipping it is "sgd", "adam", "adamw" or "clip_grad_norm", and `forward` may then work in place.
 
     `backward` returns a tuple with a gradient for each argument after dy, None for labels. With
     framework="torch" both get tensors on `device`, and autograd replaces a missing `backward`.
+    Without `forward`, the backward pass is checked alone.
 
     `compute` is the type of the arithmetic, or "tf32". `options`, `sizes`, `outputs`, `skip`,
-    `include` and `max_width` go to `list_cases`; or give `cases` from there. With `strict`, another
-    convention is a failure.
+    `include`, `huge` and `max_width` go to `list_cases`; or give `cases` from there. With `strict`,
+    another convention is a failure.
     """
     candidate = Candidate(forward, backward, framework, device)
-    storage = stated_precision(dtype, compute, summation).storage  # checked before any case is run
+    stated = stated_precision(dtype, compute, summation)  # checked before any case is run
+    unseen: Iterable[str] = ()
     if cases is None:
-        cases = list_cases(
-            layer,
-            dtype,
-            options,
-            sizes=sizes,
-            outputs=outputs,
-            skip=skip,
-            max_width=max_width,
-            include=include,
-        )
-    elif options or sizes or outputs or skip or include or max_width:
+        request = request_for(layer, dtype, options, sizes, skip, max_width, huge, include=include)
+        cases = cases_for(request, outputs)
+        unseen = blind_spots(request, cases, stated, rtol=rtol, atol=atol)
+    elif options or sizes or outputs or skip or include or max_width or huge:
         raise ValueError(
-            "with cases=, give options, sizes, outputs, skip, include and max_width to list_cases"
+            "with cases=, give options, sizes, outputs, skip, include, huge and max_width to "
+            "list_cases"
         )
-
-    if backward is not None and spec_named(layer).formula:
+    if backward is not None and spec_of(layer).outputs.in_place:
         raise ValueError(f"{layer} has no backward pass; expected one function")
 
     outcomes: list[Outcome] = []
@@ -83,29 +80,39 @@ def check_implementation(
     for case in with_progress_bar(cases, f"checking {layer}"):
         if not isinstance(case, Case) or case.layer != layer:
             raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
-        if storage not in (case.dtype, np.float32):
+        if stated.storage not in (case.dtype, np.float32):
             raise ValueError(
-                f"dtype is {storage}, but the cases are {case.dtype}; give it to list_cases"
+                f"dtype is {stated.storage}, but the cases are {case.dtype}; give it to list_cases"
             )
+        if forward is None and all(part is None for part in named_outputs(case.dy).values()):
+            continue
+        if is_op(layer) and not candidate.takes(len(case.inputs) + len(case.params)):
+            case = _without_params(case)  # The candidate holds a module's parameters itself.
         precision = stated_precision(case.dtype, compute, summation)
         found = candidate.run(case)
         went_backward.append(found.went_backward)
         expected = expected_of_case(case, precision, found.went_backward, rtol=rtol, atol=atol)
+        expected = {
+            name: y for name, y in expected.items() if forward is not None or is_gradient(name)
+        }
         absent = [failure(name, "is missing") for name in expected if name not in found.results]
-        faults = found.faults or absent
-        outcomes.append(judge_case(case, precision, expected, found.results, faults))
+        outcomes.append(
+            judge_case(case, precision, expected, found.results, found.faults or absent)
+        )
     if not outcomes:
-        raise ValueError("cases is empty; expected at least one")
+        raise ValueError("cases is empty, or none has a dy; expected at least one to run")
     if any(went_backward):
         outcomes = list(map(_needing_a_backward_pass, outcomes, went_backward))
-    return OracleReport.of(
-        with_consistent_conventions(with_useless_tolerances(outcomes)), precision, strict
-    )
+    return OracleReport.of(with_useless_tolerances(outcomes), precision, strict, unseen)
+
+
+def _without_params(case: Case) -> Case:
+    return replace(case, params={}, earlier=case.earlier and _without_params(case.earlier))
 
 
 def _needing_a_backward_pass(outcome: Outcome, went_backward: bool) -> Outcome:
     """A function that autograd can follow for some inputs must not drop its graph for others."""
-    if went_backward or outcome.case.dy is None or outcome.verdict == "FAILED":
+    if went_backward or outcome.case.dy is None or outcome.verdict is Verdict.FAILED:
         return outcome
     fault = failure(BACKWARD, "cannot run: the output has no graph, though it has in other cases")
     return Outcome(outcome.case, (fault,))

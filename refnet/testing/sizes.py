@@ -1,58 +1,16 @@
 """The named sizes of an operation, and the rules by which a user restricts them."""
 
 import inspect
-import math
 import numbers
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 Sizes = dict[str, int]
 # One value, the values to choose from, or a test whose parameters are named after the sizes.
 Rule = int | Iterable[int] | Callable[..., bool]
 
 LARGEST_TESTED = 2**18  # a test of one size is turned into the list of those that pass it
-
-
-class Size(NamedTuple):
-    # The sweep takes this size up to here, while the other sizes are small.
-    largest: int
-    # Its value while another size is swept, or 1 if that would cost too much. None means a small
-    # one.
-    usual: int | None = None
-    is_width: bool = False  # whether `max_width` limits it
-    smallest: int = 1
-
-
-class SizeSpec(NamedTuple):
-    """What a spec says about its sizes."""
-
-    sizes: Mapping[str, Size]
-    # The sizes of a case, from its CaseInputs.
-    measure: Callable[[Any], Sizes]
-    # What a case costs, in elements of a simple layer, and the most that one of the sweep's may.
-    work: Callable[[Sizes], float] = lambda sizes: math.prod(sizes.values())
-    max_work: float = 550_000
-    # When two sizes are swept together, this pair may cost all of `max_work`. The other pairs each
-    # get a share of it.
-    main_pair: tuple[str, str] | None = None
-    # The rules that follow from a CaseRequest's options and skipped kinds.
-    implied_rules: Callable[[Any], Mapping[str, Rule | None]] = lambda request: {}
-
-
-def _rows_and_width(case: Any) -> Sizes:
-    return {"rows": case.inputs[0].size // case.width, "width": case.width}
-
-
-ROWS_AND_WIDTH = SizeSpec(
-    {"rows": Size(4097), "width": Size(65_537, is_width=True)}, _rows_and_width
-)
-# A composite's parts are swept by themselves, and its errors are slow to track.
-COMPOSITE_ROWS_AND_WIDTH = SizeSpec(
-    {"rows": Size(1025), "width": Size(129, is_width=True, smallest=3)},
-    _rows_and_width,
-    max_work=20_000,
-)
 
 
 class Rules:
@@ -68,7 +26,7 @@ class Rules:
                 raise TypeError(f"sizes is {rules!r}; expected a dict, such as {{'rows': 8}}")
             for name, rule in rules.items():
                 if name not in names:
-                    expected = f"some of {', '.join(names)}" if names else "none. Give options"
+                    expected = f"some of {', '.join(names)}" if names else "none"
                     raise ValueError(f"{owner} has no size {name!r}; expected {expected}")
                 if rule is not None:
                     self._add(name, rule, names)

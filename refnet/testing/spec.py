@@ -1,8 +1,8 @@
 """The record that describes one operation to every tool, after PyTorch's OpInfo.
 
-Each file of `refnet/testing/operators` fills in one `Spec`. The parity and gradient checks, the
-oracle, the benchmark, the profiler, the tests against other libraries and the table in the docs
-read it, and none of them names a layer.
+Each file of `refnet/testing/operators` fills in one `Spec`, and so does each `Op`. The parity and
+gradient checks, the oracle, the benchmark, the profiler, the tests against other libraries and the
+table in the docs read it, and none of them names a layer.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,12 +15,9 @@ from numpy.typing import DTypeLike
 from refnet.core.checks import Shape
 from refnet.core.layer import Layer
 from refnet.core.registry import create
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import Inputs, Options
 from refnet.testing.conventions import Convention
 from refnet.testing.known_bugs import KnownBug
-from refnet.testing.sizes import COMPOSITE_ROWS_AND_WIDTH, SizeSpec
-
-Options = Mapping[str, Any]  # the keywords of a layer's constructor
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,8 @@ class Benchmark(NamedTuple):
     fixed_inputs: Callable[[Any, Shape], Sequence[Input]] = lambda layer, shape: []
     # For a layer of sequences: the longest sequences into which the rows of a 2-D shape are cut.
     max_steps: int | None = None
-    # The side of the square matrices that `Spec.matrix_products` counts.
+    # Roughly how many square matrices a forward pass multiplies its input by, and their side.
+    matrix_products: int = 0
     matrix_side: Callable[[Shape], int] = lambda shape: shape[-1]
     # What the backward pass has to read, beside dy. These give its least memory traffic.
     backward_reads_input: Callable[[Any], bool] = lambda layer: True
@@ -122,70 +120,8 @@ class Benchmark(NamedTuple):
     shapes: Mapping[str, Sequence[Shape]] = {}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spec:
-    """All that the tools know about one operation. The defaults suit a layer of one input."""
-
-    name: str  # in the registry
-    docs: Docs = field(default_factory=Docs)
-
-    # What kind of operation it is
-
-    # Roughly how many elements the parameters have, from a namespace of the constructor's options.
-    # It lets oversize options be refused before anything is allocated.
-    parameter_count: Callable[[Any], float] = lambda options: 0
-    # Roughly how many square matrices a forward pass multiplies its input by.
-    matrix_products: int = 0
-    # Whether a pass takes hundreds of launches at any size, which `tiny` examples leave out.
-    many_launches: bool = False
-    # Whether it drops each element with probability `layer.p`. Other libraries draw other masks,
-    # so their results are judged on the mask's properties.
-    draws_mask: bool = False
-    # Whether the oracle, the benchmark and `torch` are of its pass with train=True. Batch norm's
-    # other pass needs its buffers, which a candidate is not given.
-    in_training: bool = False
-    # The positions of the inputs that may be floats and yet get no gradient, such as indices.
-    targets: Sequence[int] = ()
-
-    # Parity, the gradient check and the generic tests
-
-    # Examples of about `rows` by `cols` elements.
-    examples: Callable[[int, int], Iterable[Example]] = lambda rows, cols: []
-
-    # The oracle
-
-    # The hard inputs. Without them the layer gets generic rows.
-    cases: Callable[[CaseRequest], Iterable[CaseInputs]] | None = None
-    # The sizes that the cases sweep and that a user may restrict. None leaves them to the options.
-    sizes: SizeSpec | None = COMPOSITE_ROWS_AND_WIDTH
-    # What a kernel may return beside the output, by name: function(layer, cache, *inputs).
-    statistics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    # What it may return in place of the output, by name, and the subclass that returns that.
-    variants: Mapping[str, type[Layer]] = field(default_factory=dict)
-    # Whether a result may be wider than the compute type, as well as wider than the inputs.
-    any_wider_result: bool = False
-    # Options that the constructor cannot do without, though its signature has defaults for them.
-    # A function is given the user's options, and returns some that suit those.
-    placeholder_options: Options | Callable[[Options], Options] = field(default_factory=dict)
-    # The points on which a correct implementation may differ from refnet.
-    conventions: Sequence[Convention] = ()
-    # Whether the layer only multiplies and adds, so that small integers give an exact result.
-    exact_on_integers: Callable[[Any], bool] = lambda layer: False
-    # Bugs that people often write, each with a test of whether it explains a candidate's results.
-    known_bugs: Sequence[KnownBug] = ()
-
-    # An optimiser's step or gradient clipping, which only the oracle knows
-
-    # The class that computes it, in place of one from the registry. It has no backward pass.
-    formula: type[Layer] | None = None
-    # What a candidate returns unless the user says otherwise, from the user's options.
-    default_outputs: Callable[[Options], tuple[str, ...]] = lambda options: ()
-    # function(*arguments) gives those that a candidate may update in place, by their output's name.
-    in_place: Callable[..., Mapping[str, Any]] = lambda *arguments: {}
-    # The positions of the inputs that a candidate gets as Python's integers.
-    counters: Sequence[int] = ()
-
-    # Other libraries
+class Peers(NamedTuple):
+    """The same operation in other libraries."""
 
     # torch(torch, layer, params, *inputs) computes the layer on tensors. The module is an argument
     # so that only those who call this need PyTorch. The layer is there for its options alone.
@@ -196,12 +132,79 @@ class Spec:
     to_onnx: Callable[[Any], OnnxNode] | None = None
     # By operator: function(device, *inputs, **attributes) computes a node's first output with the
     # layer, or raises UnsupportedNode.
-    from_onnx: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    from_onnx: Mapping[str, Callable[..., Any]] = {}
 
-    # The benchmark and the profiler. None means that one shape does not describe the inputs.
 
+class Outputs(NamedTuple):
+    """What a candidate may return, if that is not just the layer's output in the inputs' dtype."""
+
+    # What it may return beside the output, by name: function(layer, cache, *inputs).
+    statistics: Mapping[str, Callable[..., Any]] = {}
+    # What it may return in place of the output, by name, and the subclass that returns that.
+    variants: Mapping[str, type[Layer]] = {}
+    # What it returns unless the user says otherwise, from the user's options.
+    default: Callable[[Options], tuple[str, ...]] = lambda options: ()
+    # function(*arguments) gives those that it may update in place, by their output's name. Such an
+    # update, as an optimiser's step is, has no backward pass.
+    in_place: Callable[..., Mapping[str, Any]] | None = None
+    dtypes: Mapping[str, np.dtype] = {}  # by name, of the results and gradients that state one
+    # Whether a result may be wider than the compute type, as well as wider than the inputs.
+    any_wider: bool = False
+    # Whether the layer only multiplies and adds, so that small integers give an exact result.
+    exact_on_integers: Callable[[Any], bool] = lambda layer: False
+    # Whether any result passes where the formula makes NaN out of numbers, as x / |x| does at 0.
+    nan_is_undefined: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """All that the tools know about one operation."""
+
+    name: str
+    # The class that computes it, if that is not in the registry under this name.
+    layer_class: type[Layer] | None = None
+    # Whether it drops each element with probability `layer.p`. Other libraries draw other masks,
+    # so their results are judged on the mask's properties.
+    draws_mask: bool = False
+    # Whether the oracle, the benchmark and the peers are of its pass with train=True. Batch norm's
+    # other pass needs its buffers, which a candidate is not given.
+    in_training: bool = False
+    # The positions of the inputs that may be floats and yet get no gradient, such as indices.
+    targets: Sequence[int] = ()
+
+    # The constructor's options
+
+    # Roughly how many elements the parameters have, from a namespace of the options. It lets
+    # oversize options be refused before anything is allocated.
+    parameter_count: Callable[[Any], float] = lambda options: 0
+    # From the user's options, some that the constructor cannot do without beside those, though its
+    # signature has defaults for them.
+    placeholder_options: Callable[[Options], Options] = lambda options: {}
+    # The options whose effect may be smaller than rounding. A check in which setting one to 0 would
+    # fail no case is inconclusive.
+    subtle_options: Sequence[str] = ()
+
+    # The oracle
+
+    inputs: Inputs
+    outputs: Outputs = field(default_factory=Outputs)
+    # The points on which a correct implementation may differ from refnet.
+    conventions: Sequence[Convention] = ()
+    # Bugs that people often write, each with a test of whether it explains a candidate's results.
+    known_bugs: Sequence[KnownBug] = ()
+
+    # The other tools
+
+    # Examples of about `rows` by `cols` elements, for parity and the generic tests.
+    examples: Callable[[int, int], Iterable[Example]] = lambda rows, cols: []
+    # Whether a pass takes hundreds of launches at any size, which `tiny` examples leave out.
+    many_launches: bool = False
+    peers: Peers = field(default_factory=Peers)
+    # None means that one shape does not describe the inputs.
     benchmark: Benchmark | None = field(default_factory=Benchmark)
+    docs: Docs = field(default_factory=Docs)
 
     def class_for(self, outputs: Sequence[str]) -> type[Layer] | None:
         """The class that returns these outputs, or None if the one in the registry does."""
-        return next((cls for name, cls in self.variants.items() if name in outputs), self.formula)
+        variants = self.outputs.variants
+        return next((variants[name] for name in variants if name in outputs), self.layer_class)

@@ -16,7 +16,9 @@ from refnet.testing.operators.attention import OTHER_ATTENTION
 from refnet.testing.operators.shared.pooling import OTHER_POOLING
 from refnet.testing.spec import UnsupportedNode
 
-OPERATORS = {name: run for spec in all_specs().values() for name, run in spec.from_onnx.items()}
+OPERATORS = {
+    name: run for spec in all_specs().values() for name, run in spec.peers.from_onnx.items()
+}
 
 
 @pytest.fixture(scope="module")

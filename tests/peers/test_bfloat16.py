@@ -80,7 +80,7 @@ def test_an_output_is_pytorchs_in_float32_rounded_once(label, torch, device):
     work = workload(name, (16, 72), "bfloat16", options)
     params = {name: torch.tensor(np.float32(p)) for name, p in work.layer.params.items()}
     exact = first_of(
-        work.spec.torch(torch, work.layer, params, torch.tensor(np.float32(*work.inputs)))
+        work.spec.peers.torch(torch, work.layer, params, torch.tensor(np.float32(*work.inputs)))
     )
     y = np.asarray(work.layer.on(device)(*work.inputs))
     assert_close(y, exact.numpy(), rtol=2**-8, atol=1e-6)

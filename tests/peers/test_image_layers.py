@@ -27,7 +27,7 @@ def test_every_small_window_with_ties_nan_and_infinities(torch, name, options, d
         x = rng.choice(values, (2, 2, width + 1, width), p=[0.2, 0.15, 0.15, 0.4, 0.1])
         tensor = torch.tensor(x, requires_grad=True)
         try:
-            expected = all_specs()[name].torch(torch, layer, {}, tensor)
+            expected = all_specs()[name].peers.torch(torch, layer, {}, tensor)
         except RuntimeError:
             with pytest.raises(ValueError, match="images of at least"):
                 layer(x)
@@ -47,7 +47,7 @@ def test_the_oracle_passes_pytorchs_pooling(torch, name, windows):
     layer = refnet.create(name, **options)
 
     def forward(x):
-        return all_specs()[name].torch(torch, layer, {}, x)
+        return all_specs()[name].peers.torch(torch, layer, {}, x)
 
     keywords = {"framework": "torch", "strict": True, "skip": ["sizes", "many-rows"]}
     check_implementation(name, forward, options=options, **keywords).assert_ok()

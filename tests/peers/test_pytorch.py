@@ -13,11 +13,13 @@ from tests.peers.autograd import assert_agrees
 
 
 def in_pytorch(torch, name, layer):
-    return partial(all_specs()[name].torch, torch, layer)
+    return partial(all_specs()[name].peers.torch, torch, layer)
 
 
 # Dropout draws other masks than PyTorch does. test_tft_torch.py has the layers that PyTorch lacks.
-IN_PYTORCH = [spec.name for spec in all_specs().values() if spec.torch and not spec.draws_mask]
+IN_PYTORCH = [
+    spec.name for spec in all_specs().values() if spec.peers.torch and not spec.draws_mask
+]
 EXAMPLES = [example for example in examples() if example.name in IN_PYTORCH]
 
 

@@ -1,1 +1,1 @@
-"""The inputs that are hard for an operation: their values, their sizes and their limits."""
+"""The one generator of cases: from an operation's `shapes` to inputs that are hard for it."""

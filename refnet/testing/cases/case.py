@@ -17,7 +17,7 @@ STRIDED_LAYOUTS = ("transposed", "padded", "stepped")
 class Case:
     """`forward(*case.arguments)` and `backward(case.dy, *case.arguments)` make its two calls."""
 
-    layer: Any  # a name, or an Op
+    layer: Any  # a name, an Op, or any other layer
     name: str
     kind: str
     width: int  # the length of a row, or of the longest sum
@@ -30,6 +30,7 @@ class Case:
     tags: tuple[str, ...] = ()  # other kinds that it belongs to
     layout: str = "contiguous"
     repeats: int = 1  # the inputs are this many copies of `inputs`, one below the other
+    earlier: "Case | None" = None  # the candidate is first called on this, in the same buffers
     asked: dict[str, Any] = field(default_factory=dict)  # the options given to list_cases
     draw: int = 0  # the seed given to list_cases
     sizes: dict[str, int] = field(default_factory=dict)  # by name, such as "rows" and "width"
@@ -65,7 +66,8 @@ class Case:
     def build(self) -> Any:
         """The layer, in float64, with the case's parameters."""
         layer = build_layer(self.layer, self.options, self.layer_class).astype(np.float64)
-        layer.load_params({name: param.astype(np.float64) for name, param in self.params.items()})
+        if self.params:  # A layer that was given as an object may keep its own.
+            layer.load_params({name: p.astype(np.float64) for name, p in self.params.items()})
         return layer
 
     def laid_out(self, x: Any) -> Any:
@@ -87,5 +89,5 @@ class Case:
 
 
 def build_layer(layer: Any, options: dict[str, Any], layer_class: type[Layer] | None) -> Any:
-    """An Op as it is, or a new layer of this name."""
+    """A layer as it is, or a new layer of this name."""
     return layer if isinstance(layer, Layer) else (layer_class or LAYERS[layer])(**options)

@@ -1,105 +1,146 @@
-"""An Op's `shapes`: a word or a number for each axis, and a comma between inputs."""
+"""The language of `shapes`: the axes of each input and, after a colon, the values that it holds."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from refnet._util.dtypes import FLOAT_TYPES
 from refnet.core.checks import Shape
+from refnet.testing.numerics.precision import FLOAT8_TYPES, dtype_named
 from refnet.testing.sizes import Sizes
 
-Axis = tuple[str | int, ...]  # the factors of its length, as in 2*half
+# An axis's length is a sum of products, as in 2*half+1. Each factor is a size's name or a number.
+Axis = tuple[tuple[str | int, ...], ...]
+
+ROWS = "rows"  # the size that "..." stands for: the product of all the leading axes
+INTEGER_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
+DTYPES = (*FLOAT_TYPES, *FLOAT8_TYPES, *INTEGER_TYPES, "bool")
 
 _FACTOR = r"(?:[^\W\d]\w*|[1-9]\d*)"
-_AXIS = re.compile(rf"{_FACTOR}(?:\*{_FACTOR})*")
+_AXIS = rf"{_FACTOR}(?:[*+]{_FACTOR})*"
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _DOMAIN = re.compile(
-    rf"(?P<positive>positive)|(?P<low>{_NUMBER}) to (?P<high>{_NUMBER})"
-    rf"|index below (?P<bound>{_AXIS.pattern})|(?P<bool>bool)|"
+    rf"|(?P<word>positive|permutation)|(?P<low>{_NUMBER}) to (?P<high>{_NUMBER})"
+    rf"|(?P<bounded>index below|offsets to) (?P<bound>{_AXIS})"
 )
-_DOMAINS = '"positive", "0 to 1", "index below SIZE", "bool" or "constant"'
+_EXPECTED = (
+    '"positive", "0 to 1", "index below SIZE", "offsets to SIZE" or "permutation", and any of '
+    '"constant", "sorted" and a dtype'
+)
 
 
 class Argument(NamedTuple):
     """One input: its axes, and the values that it may hold."""
 
     axes: tuple[Axis, ...]
+    any_rank: bool = False  # whether the first axis was given as "...", and may be several
+    dtype: np.dtype | None = None  # None for floats of the check's own dtype
+    domain: str = ""  # "positive", "permutation", "index below" or "offsets to"
+    bound: Axis = ()  # the SIZE of the last two domains
     low: float = -math.inf
     high: float = math.inf
-    is_positive: bool = False
-    index_bound: Axis | None = None
-    is_bool: bool = False
+    is_sorted: bool = False  # along the last axis
     is_constant: bool = False  # floats that get no gradient
 
     @property
     def is_float(self) -> bool:
-        return self.index_bound is None and not self.is_bool
+        return self.dtype is None or self.dtype.kind not in "biu"
 
     @property
     def has_gradient(self) -> bool:
-        return self.is_float and not self.is_constant
+        in_8_bits = self.dtype is not None and self.dtype.itemsize == 1
+        return self.is_float and not (self.is_constant or in_8_bits)
 
     def shape(self, sizes: Sizes) -> Shape:
         return tuple(length(axis, sizes) for axis in self.axes)
 
 
 def length(axis: Axis, sizes: Sizes) -> int:
-    return math.prod(sizes[factor] if isinstance(factor, str) else factor for factor in axis)
+    return sum(math.prod(sizes[f] if isinstance(f, str) else f for f in term) for term in axis)
 
 
-def words(axes: Sequence[Axis]) -> list[str]:
-    return list(dict.fromkeys(f for axis in axes for f in axis if isinstance(f, str)))
+def words(axes: Iterable[Axis]) -> list[str]:
+    factors = (factor for axis in axes for term in axis for factor in term)
+    return list(dict.fromkeys(factor for factor in factors if isinstance(factor, str)))
 
 
+@cache
 def parse_shapes(shapes: str) -> tuple[Argument, ...]:
-    if not isinstance(shapes, str):
-        raise TypeError(f'Op: shapes is {shapes!r}; expected a string, such as "rows n, n"')
     try:
-        return tuple(map(_argument, re.sub(r"\s*\*\s*", "*", shapes).split(",")))
+        joined = re.sub(r"\s*([*+])\s*(?=\w)(?![\d.e]+ to )", r"\1", shapes)
+        return tuple(map(_argument, joined.split(",")))
     except ValueError as error:
         raise ValueError(f"Op: shapes is {shapes!r}, in which {error}") from None
 
 
 def _argument(text: str) -> Argument:
-    axes, _, domain = (" ".join(part.split()) for part in text.partition(":"))
+    axes, _, values = (part.split() for part in text.partition(":"))
     if not axes:
         raise ValueError(
             'an input has no axes; expected words such as "rows n", or () for a scalar'
         )
-    argument = Argument(() if axes == "()" else tuple(map(_axis, axes.split())))
-
-    values = domain.removeprefix("constant").strip()
-    match = _DOMAIN.fullmatch(values)
-    if not match or (match["low"] and float(match["low"]) >= float(match["high"])):
-        raise ValueError(f"{domain!r} follows a colon; expected {_DOMAINS}")
-    return argument._replace(
-        low=float(match["low"] or -math.inf),
-        high=float(match["high"] or math.inf),
-        is_positive=bool(match["positive"]),
-        index_bound=_axis(match["bound"]) if match["bound"] else None,
-        is_bool=bool(match["bool"]),
-        is_constant=values != domain,
+    any_rank = axes[0] == "..."
+    axes = [ROWS, *axes[1:]] if any_rank else axes
+    dtypes = [word for word in values if word in DTYPES]
+    domain = _DOMAIN.fullmatch(
+        " ".join(word for word in values if word not in (*DTYPES, "constant", "sorted"))
     )
+    if domain and len(dtypes) < 2:
+        word = domain["word"] or domain["bounded"] or ""
+        dtypes += ["int64"] * (word not in ("", "positive"))
+        argument = Argument(
+            axes=() if axes == ["()"] else tuple(map(_axis, axes)),
+            any_rank=any_rank,
+            dtype=dtype_named(dtypes[0]) if dtypes else None,
+            domain=word,
+            bound=_axis(domain["bound"]) if domain["bound"] else (),
+            low=float(domain["low"] or -math.inf),
+            high=float(domain["high"] or math.inf),
+            is_sorted="sorted" in values,
+            is_constant="constant" in values,
+        )
+        if _is_possible(argument):
+            return argument
+    raise ValueError(f"{' '.join(values)!r} follows a colon; expected {_EXPECTED}")
+
+
+def _is_possible(argument: Argument) -> bool:
+    """The range must not be empty, indices must be integers, and an order needs an axis."""
+    is_index = argument.domain not in ("", "positive")
+    is_ordered = argument.is_sorted or argument.domain in ("permutation", "offsets to")
+    is_integer = argument.dtype is not None and argument.dtype.kind in "iu"
+    has_axis = bool(argument.axes)
+    return argument.low < argument.high and is_index <= is_integer and is_ordered <= has_axis
 
 
 def _axis(text: str) -> Axis:
-    if not _AXIS.fullmatch(text):
+    if not re.fullmatch(_AXIS, text):
         raise ValueError(
-            f"{text!r} is no axis; expected a word, a number above 0, or a product such as 2*half"
+            f"{text!r} is no axis; expected a word, a number above 0, a sum or product such as "
+            "2*half, or ... before the others"
         )
-    return tuple(int(factor) if factor.isdecimal() else factor for factor in text.split("*"))
+    terms = (term.split("*") for term in text.split("+"))
+    return tuple(tuple(int(f) if f.isdecimal() else f for f in term) for term in terms)
 
 
-def check_inputs(shapes: str, arguments: Sequence[Argument], inputs: Sequence[Any]) -> None:
+def check_inputs(shapes: str, inputs: Sequence[Any]) -> None:
     """Raise ValueError unless the inputs have the ranks of `shapes`, and equal axes are equal."""
-    fits = [x.ndim for x in inputs] == [len(argument.axes) for argument in arguments]
-    lengths: dict[Axis, int] = {}
+    arguments, lengths = parse_shapes(shapes), dict[Axis, int]()
+    fits = len(inputs) == len(arguments)
     for argument, x in zip(arguments, inputs, strict=False):
-        for axis, n in zip(argument.axes, x.shape, strict=False):
-            multiple = math.prod(factor for factor in axis if isinstance(factor, int))
-            fits &= n % multiple == 0 and n == (
-                lengths.setdefault(axis, n) if words([axis]) else multiple
-            )
+        shape = x.shape
+        if argument.any_rank:
+            leading = max(x.ndim - len(argument.axes) + 1, 0)
+            shape = (math.prod(shape[:leading]), *shape[leading:])
+        fits &= len(shape) == len(argument.axes)
+        for axis, n in zip(argument.axes, shape, strict=False):
+            multiple = math.gcd(*(math.prod(f for f in t if isinstance(f, int)) for t in axis))
+            expected = lengths.setdefault(axis, n) if words([axis]) else length(axis, {})
+            fits &= n == expected and n % multiple == 0
     if not fits:
         got = ", ".join(str(x.shape) for x in inputs)
         raise ValueError(f"Op: the inputs have the shapes {got}; expected {shapes!r}")

@@ -1,68 +1,183 @@
-"""The sweep over an operation's sizes: each one alone, and then every pair (pairwise testing).
+"""The sweep over an operation's sizes: each one alone, then pairs, then three or more together.
 
-Kernels work in tiles whose sides are powers of two, so faults hide on either side of those. A fault
-in a path that is taken only for wide rows may also need many rows to show, and pairs find that.
+Kernels work in tiles whose sides are powers of two, so faults hide on either side of those. Many
+faults need several sizes to show, as when a fast path for whole tiles forgets the tail of one axis.
+Trying every combination of a few factors is known as combinatorial testing (Kuhn, Wallace and
+Gallo, 2004).
+
+Each part has a budget, in the units of `Inputs.work`. A million of those take about half a second.
 """
 
 import math
-from itertools import count, permutations, takewhile
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import combinations, permutations
 
-from refnet.testing.sizes import Rules, Sizes, SizeSpec
+from refnet.testing.cases.request import SMALL, CaseRequest, distinct
+from refnet.testing.sizes import Sizes
+
+CASE_WORK = 600_000  # the most that a usual case may cost
+OVERHEAD = 4000  # what any case costs, however small it is
+PART_WORK = 4_000_000  # for all the cases of one part of the sweep
+LONG_WORK = 8_000_000  # for a size that would otherwise stay short, such as the steps of a scan
 
 ALONE = sorted(
-    {1, 2, 3}
+    {1, 2, 3, 24, 96, 384, 768}
     | {2**bits + step for bits in range(2, 9) for step in (-1, 0, 1)}
     | {2**bits + step for bits in range(9, 13) for step in (0, 1)}
-    | {2**bits + 1 for bits in range(13, 17)}
+    | {2**bits + 1 for bits in range(13, 18)}
 )
-# Pairs of sizes that leave a partial tile along one axis, along both, or along neither. Each pair
-# is also tried with its two sizes exchanged.
-SMALL_PAIRS = [(33, 64), (65, 31), (32, 128), (129, 129)]
-PAST_A_TILE = [2**bits + 1 for bits in range(5, 17)]
+PAST_A_TILE = [2**bits + 1 for bits in range(3, 18)]
+LONG = 4097  # as far as real sequences commonly go, at the least
 # Each of these is paired with the largest other size that the budget allows.
-PARTNERS = [1, 9, 33, 129, 513, 1025]
-SMALL = [3, 5, 7, 6, 9, 10, 11]  # all different, so that no size can stand in for another
+PARTNERS = [33, 1, 129, 9, 513, 1025]
+TILES = [2**bits for bits in range(3, 10)]
 FEW_CHOICES = 16  # a user's list of up to this many values is run in full
 
 
-def sweep(spec: SizeSpec, rules: Rules, max_width: float) -> list[Sizes]:
-    """Sizes that obey the rules and stay within the spec's budget, each once."""
-    turns = count()
+def sweep(request: CaseRequest) -> list[Sizes]:
+    """Sizes that obey the rules and stay within the budgets, each once."""
+    choices = request.rules.choices
+    listed = [
+        request.fit({name: n})
+        for name, values in choices.items()
+        if len(values) <= FEW_CHOICES
+        for n in values
+    ]
+    names = [name for name in request.names if len(choices.get(name, ())) != 1]
+    alone = {name: _alone(request, name, PART_WORK / len(names)) for name in names}
+    short = [
+        name
+        for name, found in alone.items()
+        if max((sizes[name] for sizes in found), default=0) < min(LONG, request.largest(name)) / 1.5
+    ]
+    found = [
+        *listed,
+        *(sizes for cases in alone.values() for sizes in cases),
+        *(longest(request, name, LONG_WORK / len(short)) for name in short),
+        *_thinned(request, list(_pairs(request, names)), 2 * PART_WORK),
+        *_thinned(request, list(_together(request, names)), 2 * PART_WORK),
+        *(sizes for _, _, cases in past_the_constants(request) for sizes in cases),
+    ]
+    return distinct(filter(None, found))
 
-    def most(name: str) -> float:
-        size = spec.sizes[name]
-        return min(size.largest, max_width) if size.is_width else size.largest
 
-    def around(chosen: Sizes, turn: int) -> Sizes | None:
-        """The chosen sizes with small values for the rest, which rotate with `turn`."""
-        small = {
-            name: size.usual or SMALL[(position + turn) % max(len(spec.sizes), 3) % len(SMALL)]
-            for position, (name, size) in enumerate(spec.sizes.items())
+def _alone(request: CaseRequest, name: str, budget: float) -> list[Sizes]:
+    """The other sizes are small and unequal while that is cheap, and then shrink to make room."""
+    found = []
+    for turn, n in enumerate(n for n in ALONE if n <= request.largest(name)):
+        others = (request.small(turn, most) for most in (max(SMALL), 2, 1))
+        tried = (affordable(request, {name: n}, min(budget / 3, CASE_WORK), s) for s in others)
+        if sizes := next(filter(None, tried), None):
+            found.append(sizes)
+        elif found:
+            break
+    return _thinned(request, found, 2 * budget)
+
+
+def longest(request: CaseRequest, name: str, budget: float) -> Sizes | None:
+    """As much of LONG as the budget allows for this size, with little of the others."""
+    steps = [{name: n} for n in PAST_A_TILE if n <= LONG]
+    return _furthest(request, steps, budget, request.small(most=2))
+
+
+def _pairs(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | None]:
+    """Each two sizes as large as they can be: equal, and then with one far above the other."""
+    pairs = math.comb(len(names), 2)
+    for turn, pair in enumerate(combinations(names, 2)):
+        steps = [dict.fromkeys(pair, n) for n in PAST_A_TILE]
+        yield _furthest(request, steps, min(PART_WORK / pairs, CASE_WORK), request.small(turn, 3))
+    for turn, (first, second) in enumerate(permutations(names, 2)):
+        for m in PARTNERS[: max(1, 18 // pairs)]:
+            steps = [{first: m, second: n} for n in PAST_A_TILE if n > m]
+            yield _furthest(request, steps, CASE_WORK / pairs, request.small(turn))
+
+
+def _together(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | None]:
+    """Each three sizes large together, and then all of them, with and without a partial tile."""
+    groups = list(combinations(names, min(len(names), 3))) + [tuple(names)] * (len(names) > 3)
+    for turn, group in enumerate(groups if len(names) > 1 else ()):
+        others = {
+            name: min(n, 1 + (i + turn) % 2) for i, (name, n) in enumerate(request.small().items())
         }
-        small = {name: int(min(n, most(name))) or 1 for name, n in small.items()}
-        return rules.nearest(small | chosen, keep=chosen)
+        budget = min(2 * PART_WORK / len(groups) / (len(group) + 2), CASE_WORK)
+        steps = list(_doubling_in_turn(request, group, turn))
+        count = _count_affordable(request, steps, budget, others)
+        for whole in steps[count - 1 : count]:
+            yield request.fit(whole, others)
+            # A multiple of 8 takes a vectorised path, and still leaves a partial tile.
+            for ragged, tail in [*(([name], 5) for name in group), (group, (-8, -3)[turn % 2])]:
+                tails = {name: _with_tail(request, name, whole[name], tail) for name in ragged}
+                yield request.fit(whole | tails, others)
 
-    def affordable(chosen: Sizes, budget: float) -> Sizes | None:
-        if not all(spec.sizes[name].smallest <= n <= most(name) for name, n in chosen.items()):
-            return None
-        turn, ones = next(turns), {name: 1 for name, size in spec.sizes.items() if size.usual}
-        tried = (around(sizes, turn) for sizes in (chosen, ones | chosen))
-        return next((sizes for sizes in tried if sizes and spec.work(sizes) <= budget), None)
 
-    def rising(fixed: Sizes, name: str, values: list[int], budget: float) -> list[Sizes | None]:
-        """The sizes with each of these values for `name`, until one is too large."""
-        return list(takewhile(bool, (affordable(fixed | {name: n}, budget) for n in values)))
+def _doubling_in_turn(request: CaseRequest, group: Sequence[str], turn: int) -> Iterator[Sizes]:
+    """Whole tiles along every axis of the group. One size at a time is doubled."""
+    sizes = {name: min(2, request.largest(name)) for name in group}
+    for tile in [4, *TILES]:
+        for name in (group[(turn + i) % len(group)] for i in range(len(group))):
+            if tile <= request.largest(name):
+                yield (sizes := sizes | {name: tile})
 
-    found: list[Sizes | None] = []
-    for name in spec.sizes:
-        if len(listed := rules.choices.get(name, ())) <= FEW_CHOICES:
-            found += [around({name: n}, 0) for n in listed]
-        alone = [n for n in ALONE if n >= spec.sizes[name].smallest]
-        found += rising({}, name, alone, spec.max_work)
-    for first, second in permutations(spec.sizes, 2):
-        is_main = {first, second} == set(spec.main_pair or ())
-        budget = spec.max_work / (1 if is_main else math.comb(len(spec.sizes), 2))
-        found += [affordable({first: m, second: n}, budget) for m, n in SMALL_PAIRS]
-        for m in PARTNERS:
-            found += rising({first: m}, second, [n for n in PAST_A_TILE if n >= m], budget)[-1:]
-    return list({tuple(sizes.values()): sizes for sizes in found if sizes}.values())
+
+def _with_tail(request: CaseRequest, name: str, whole: int, tail: int) -> int:
+    """A little more than `whole`, unless that is too large, and then a little less."""
+    ragged = whole + tail if whole + tail <= request.largest(name) else whole - abs(tail)
+    return ragged if ragged > whole / 2 else max(whole - 1, 1)
+
+
+def past_the_constants(request: CaseRequest) -> Iterator[tuple[int, Sequence[str], list[Sizes]]]:
+    """Each number in the formula, the sizes that must exceed it, and sizes that do, if any can.
+
+    A sliding window of 1,024 changes nothing until there are more positions than that. A number
+    that the user's rules keep the sizes below is left out.
+    """
+    for constant, names in request.inputs.constants(request):
+        others = request.small(most=2)
+        nearest = request.fit(dict.fromkeys(names, constant + 2), others)
+        if nearest is None or min(nearest[name] for name in names) <= constant:
+            continue
+        tried = [(2 * constant + 3, CASE_WORK), (constant + constant // 8, LONG_WORK)]
+        within = (
+            affordable(request, dict.fromkeys(names, n), budget, request.small(most=most), True)
+            for n, budget in (*tried, (constant + 2, LONG_WORK))
+            for most in (max(SMALL), 1)
+        )
+        past = (sizes for sizes in within if sizes and min(sizes[n] for n in names) > constant)
+        yield constant, names, list(filter(None, [next(past, None)]))
+
+
+def affordable(
+    request: CaseRequest,
+    wanted: Sizes,
+    budget: float,
+    others: Sizes | None = None,
+    past_largest: bool = False,
+) -> Sizes | None:
+    """The allowed sizes that are nearest to the wanted ones, unless those cost too much."""
+    if not past_largest and any(n > request.largest(name) for name, n in wanted.items()):
+        return None
+    sizes = request.fit(wanted, others)
+    return sizes if sizes and request.work(sizes, budget) <= budget else None
+
+
+def _count_affordable(
+    request: CaseRequest, steps: list[Sizes], budget: float, others: Sizes
+) -> int:
+    """How many of these ever larger sizes are within the budget, found by bisection."""
+    return bisect_left(steps, True, key=lambda s: not affordable(request, s, budget, others))
+
+
+def _furthest(
+    request: CaseRequest, steps: list[Sizes], budget: float, others: Sizes
+) -> Sizes | None:
+    count = _count_affordable(request, steps, budget, others)
+    return request.fit(steps[count - 1], others) if count else None
+
+
+def _thinned(request: CaseRequest, found: Sequence[Sizes | None], budget: float) -> list[Sizes]:
+    """As many evenly spaced cases as the budget allows, with the last among them."""
+    costs = ((s, request.work(s, 2 * CASE_WORK)) for s in distinct(filter(None, found)))
+    within = [(sizes, work + OVERHEAD) for sizes, work in costs if work <= 2 * CASE_WORK]
+    stride = math.ceil(sum(work for _, work in within) / budget)
+    return [sizes for sizes, _ in within[::-1][:: max(stride, 1)][::-1]]

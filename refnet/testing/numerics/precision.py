@@ -1,7 +1,7 @@
 """The arithmetic that an implementation says it uses, and what one rounding in it costs."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -32,6 +32,15 @@ class Precision:
         return "tf32" if self.tf32 else self.compute.name
 
     @property
+    def narrower(self) -> "Precision | None":
+        """The arithmetic that people use for this storage type without saying so, if any."""
+        if self.compute.itemsize == 2 or self.tf32:
+            return None
+        if self.storage.itemsize == 2:
+            return replace(self, compute=self.storage)
+        return replace(self, compute=np.dtype("float32"), tf32=self.compute == np.float32)
+
+    @property
     def summation(self) -> str:
         return SUMMATIONS[self.blocked]
 
@@ -47,11 +56,17 @@ def stated_precision(dtype: Any, compute: Any = None, summation: str = "sequenti
     return Precision(storage, float_type(compute, "compute"), tf32, summation == "blocked")
 
 
+def name_of_type(given: Any) -> str:
+    """The name of a NumPy or a PyTorch type. A name stays as it is."""
+    with contextlib.suppress(TypeError):
+        if given is not None:
+            return np.dtype(given).name
+    return str(given).removeprefix("torch.")
+
+
 def float_type(given: Any, name: str = "dtype") -> np.dtype:
     """The type that a name, a NumPy type or a PyTorch one stands for."""
-    word = str(given).removeprefix("torch.")
-    with contextlib.suppress(TypeError):
-        word = word if given is None else np.dtype(given).name
+    word = name_of_type(given)
     if word not in FLOAT_TYPES:
         expected = ", ".join([*FLOAT_TYPES, "tf32"] if name == "compute" else FLOAT_TYPES)
         raise TypeError(f"{name} is {given!r}; expected one of {expected}")

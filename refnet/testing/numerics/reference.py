@@ -1,6 +1,7 @@
 """What a layer should give, element by element, and how far from that a correct result may be."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from refnet.testing.numerics.passes import gradients_of, is_gradient, map_output
 from refnet.testing.numerics.precision import (
     Precision,
     is_float,
+    is_float8,
+    rounded,
     rounding,
     underflow,
     unit_roundoff,
@@ -39,12 +42,14 @@ class Expected(NamedTuple):
     inconclusive: str = ""  # why being within `allowed` would prove nothing
     caution: str = ""  # why being outside it may be no fault
     is_stated: bool = False  # by the user, and not computed
+    dtype: np.dtype | None = None  # the result's, if that is not the check's own
 
     def for_result(self, got: np.ndarray, precision: Precision) -> "Expected":
         """A result that is stored in a wider type than the inputs has been spared one rounding."""
         storage = precision.storage
         is_wider = got.dtype.kind == "f" and got.itemsize > storage.itemsize
-        if self.is_stated or not is_wider or storage.itemsize >= precision.compute.itemsize:
+        is_fixed = self.is_stated or self.dtype is not None
+        if is_fixed or not is_wider or storage.itemsize >= precision.compute.itemsize:
             return self
         with np.errstate(all="ignore"):
             floor = _underflow_of(precision)
@@ -55,7 +60,14 @@ class Expected(NamedTuple):
 
 
 Reference = dict[str, Expected]
-Statistics = Mapping[str, Callable[..., Any]]  # by name: function(layer, cache, *inputs)
+
+
+class Wanted(NamedTuple):
+    """What the reference gives beside the layer's outputs and gradients, and in which types."""
+
+    statistics: Mapping[str, Callable[..., Any]] = {}  # by name: function(layer, cache, *inputs)
+    buffers: Sequence[str] = ()  # as the call leaves them
+    dtypes: Mapping[str, np.dtype] = {}  # by name, for the results that state one
 
 
 def reference(
@@ -63,10 +75,8 @@ def reference(
     inputs: tuple[Any, ...],
     dy: Any,
     precision: Precision,
+    wanted: Wanted,
     *,
-    outputs: Sequence[str] = (),
-    statistics: Statistics | None = None,
-    is_op: bool = False,
     exact_on_integers: bool = False,
     absolute_tails: bool = False,
     accurate_logs: bool = False,
@@ -74,8 +84,7 @@ def reference(
 ) -> Reference:
     """The outputs and, unless `dy` is None, the gradients, each with its tolerance.
 
-    Those of the `statistics` that are named in `outputs` follow the layer's own outputs. So
-    do the buffers named there, as the call leaves them. The layer itself is not changed.
+    The layer itself is not changed.
 
     The tolerances come from running error analysis (Higham, Accuracy and Stability of Numerical
     Algorithms, chapter 3), which carries a bound on the rounding error beside every value.
@@ -83,10 +92,10 @@ def reference(
     tracker = Tracker(precision, exact_on_integers, absolute_tails, accurate_logs)
 
     def run(backend: TrackingBackend) -> Reference:
-        def expect(result: Any) -> Expected:
-            return _expected(backend.asarray(result, float))
+        def expect(result: Any, dtype: np.dtype | None) -> Expected:
+            return _expected(backend.asarray(result, float), dtype)
 
-        return _run(layer, backend, inputs, dy, expect, outputs, statistics or {}, is_op, options)
+        return _run(layer, backend, inputs, dy, expect, wanted, options)
 
     backend = TrackingBackend(tracker)
     expected = run(backend)
@@ -132,11 +141,14 @@ def _tightened(expected: Reference, perturbed: Iterable[Reference]) -> Reference
 def scaled(x: np.ndarray, factor: float, precision: Precision) -> Expected:
     """factor * x, with its tolerance."""
     product = Tracked(Tracker(precision), x.astype(np.float64)) * factor
-    return _expected(product)
+    return _expected(product, None)
 
 
-def _expected(result: Tracked) -> Expected:
+def _expected(result: Tracked, dtype: np.dtype | None) -> Expected:
     tracker, precision = result.tracker, result.tracker.precision
+    if dtype is not None and is_float8(dtype):
+        return _in_8_bits(result, dtype)
+    precision = replace(precision, storage=dtype or precision.storage)
     if precision.storage != precision.compute:
         result = stored(result, precision.storage)
     allowed = result.error + _underflow_of(precision)
@@ -145,6 +157,18 @@ def _expected(result: Tracked) -> Expected:
     allowed *= MARGIN
     caution = LOST_TRACK if tracker.lost_track else ""
     return Expected(result.value, np.asarray(allowed), _why_inconclusive(tracker), caution)
+
+
+def _in_8_bits(result: Tracked, dtype: np.dtype) -> Expected:
+    """A margin of several such roundings would allow nearly anything. So the result must be what
+    some value within the tolerance rounds to. Overflow is left open, since some casts saturate.
+    """
+    reach = MARGIN * result.error
+    value, low, high = (
+        rounded(result.value + step, dtype).astype(np.float64) for step in (0, -reach, reach)
+    )
+    allowed = np.where(np.isfinite(value), np.fmax(np.fmax(value - low, high - value), 0), np.inf)
+    return Expected(value, allowed, _why_inconclusive(result.tracker))
 
 
 def _underflow_of(precision: Precision) -> float:
@@ -157,10 +181,10 @@ def reference_within(
     layer: Layer,
     inputs: tuple[Any, ...],
     dy: Any,
+    wanted: Wanted,
     *,
-    outputs: Sequence[str],
-    statistics: Statistics,
-    is_op: bool,
+    absolute_tails: bool = False,
+    accurate_logs: bool = False,
     **options: Any,
 ) -> Reference:
     """The same with a stated tolerance, for a layer whose errors cannot be tracked."""
@@ -168,11 +192,11 @@ def reference_within(
         if tolerance is not None and not 0 <= tolerance < np.inf:
             raise ValueError(f"{name} is {tolerance}; expected a finite number, 0 or more")
 
-    def expect(result: Any) -> Expected:
+    def expect(result: Any, dtype: np.dtype | None) -> Expected:
         value = np.array(result, np.float64)
         return Expected(value, (atol or 0) + (rtol or 0) * np.abs(value), is_stated=True)
 
-    return _run(layer, CPU, inputs, dy, expect, outputs, statistics, is_op, options)
+    return _run(layer, CPU, inputs, dy, expect, wanted, options)
 
 
 def _run(
@@ -180,37 +204,38 @@ def _run(
     backend: CpuBackend,
     inputs: tuple[Any, ...],
     dy: Any,
-    expect: Callable[[Any], Expected],
-    outputs: Sequence[str],
-    statistics: Statistics,
-    is_op: bool,
+    expect: Callable[[Any, np.dtype | None], Expected],
+    wanted: Wanted,
     options: dict[str, Any],
 ) -> Reference:
     def widened(x: Any) -> Any:
-        return backend.asarray(np.asarray(x), np.float64) if is_float(x) else x
+        return backend.asarray(np.asarray(x, np.float64), np.float64) if is_float(x) else x
 
-    def judged(result: Any) -> Expected:
-        if not is_op or is_float(plain(result)):
-            return expect(result)
+    def judged(name: str, result: Any) -> Expected:
+        dtype, value = wanted.dtypes.get(name), np.asarray(plain(result))
+        if is_float(value) if dtype is None else dtype.kind not in "biu":
+            return expect(result, dtype)._replace(dtype=dtype)
         # Integers must be exact, unless they come from floats that may round either way.
-        error = result.error if isinstance(result, Tracked) else np.zeros(np.shape(result))
-        return Expected(np.asarray(plain(result)), np.asarray(np.rint(float(MARGIN) * error)))
+        error = result.error if isinstance(result, Tracked) else np.zeros(value.shape)
+        allowed = np.asarray(np.rint(float(MARGIN) * error))
+        return Expected(value.astype(np.int64), allowed, dtype=dtype)
 
     with np.errstate(all="ignore"):
         twin, wide = layer._converted(backend, np.dtype(np.float64)), list(map(widened, inputs))
         y, cache = twin.forward(*wide, **options)
-        results = {name: judged(part) for name, part in named_outputs(y).items()}
-        for name, statistic in statistics.items():
-            if name in outputs:
-                results[name] = expect(statistic(twin, cache, *wide))
-        results |= {name: expect(b) for name, b in twin.buffers.items() if name in outputs}
+        results = named_outputs(y)
+        results |= {
+            name: function(twin, cache, *wide) for name, function in wanted.statistics.items()
+        }
+        results |= {name: b for name, b in twin.buffers.items() if name in wanted.buffers}
+        expected = {name: judged(name, result) for name, result in results.items()}
         if dy is not None:
             gradients = gradients_of(twin, inputs, map_outputs(widened, dy), cache)
-            results |= {name: expect(gradient) for name, gradient in gradients.items()}
-    return _without_the_undefined(results, inputs) if is_op else results
+            expected |= {name: judged(name, gradient) for name, gradient in gradients.items()}
+    return expected
 
 
-def _without_the_undefined(results: Reference, inputs: tuple[Any, ...]) -> Reference:
+def without_the_undefined(results: Reference, inputs: tuple[Any, ...]) -> Reference:
     """Accept anything where a user's formula makes NaN out of numbers, or an infinite gradient.
 
     A formula such as x / |x| says nothing about what a kernel should give at 0.

@@ -7,6 +7,7 @@ import numpy as np
 
 from refnet._util.dlpack import as_host_array, is_on_a_gpu, is_torch_tensor
 from refnet.cuda import to_device
+from refnet.testing.numerics.precision import is_float
 
 PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
 
@@ -39,7 +40,7 @@ def to_torch(x: np.ndarray, device: Any) -> Any:
     backing = x if x.base is None else x.base
     assert isinstance(backing, np.ndarray)
     flat = backing.ravel("K")
-    bits = torch.from_numpy(flat.view(np.int16) if x.dtype.name == "bfloat16" else flat)
+    bits = torch.from_numpy(flat.view(f"i{x.itemsize}") if is_float(x) else flat)
     tensor = bits.view(getattr(torch, x.dtype.name)).to(device or "cpu")
     offset = (x.ctypes.data - backing.ctypes.data) // x.itemsize
     return tensor.as_strided(x.shape, [step // x.itemsize for step in x.strides], offset)

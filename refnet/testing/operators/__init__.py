@@ -7,6 +7,7 @@ from typing import Any
 
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS
+from refnet.testing.operators.shared.rows import UNKNOWN_LAYER
 from refnet.testing.spec import Spec
 
 
@@ -18,10 +19,10 @@ def all_specs() -> dict[str, Spec]:
     return {spec.name: spec for spec in sorted(specs, key=lambda spec: spec.name)}
 
 
-def optimizer_specs() -> dict[str, Spec]:
-    """The specs of the optimisers' steps and of clipping, unless a user's layer has the name."""
-    specs = importlib.import_module("refnet.testing.operators.optimizers").SPECS
-    return {name: spec for name, spec in specs.items() if name not in LAYERS}
+def unregistered_specs() -> dict[str, Spec]:
+    """The specs of what is no layer, such as an optimiser's step, unless a user's has the name."""
+    specs = importlib.import_module("refnet.testing.operators.unregistered").SPECS
+    return {spec.name: spec for spec in specs if spec.name not in LAYERS}
 
 
 def is_op(layer: Any) -> bool:
@@ -29,24 +30,25 @@ def is_op(layer: Any) -> bool:
     return isinstance(getattr(layer, "_spec", None), Spec)
 
 
-def spec_named(name: Any) -> Spec:
-    """The spec of an Op, or of a layer in the registry. A user's layer gets the defaults."""
-    if is_op(name):
-        return name._spec
-    return all_specs().get(name) or optimizer_specs().get(name) or Spec(name=name)
-
-
-def class_named(name: str) -> type[Layer]:
-    return spec_named(name).formula or LAYERS[name]
-
-
-def spec_of(layer: Any) -> Spec:
-    return layer._spec if is_op(layer) else spec_of_class(type(layer))
+def spec_of(subject: Any) -> Spec:
+    """The spec of a name, an Op or any other layer. A user's layer gets the defaults."""
+    if isinstance(subject, str):
+        return all_specs().get(subject) or unregistered_specs().get(subject) or _default(subject)
+    return subject._spec if is_op(subject) else spec_of_class(type(subject))
 
 
 def spec_of_class(cls: type) -> Spec:
     """The spec of the nearest built-in layer that `cls` derives from, or else the defaults."""
-    by_class: dict[type, Spec] = {LAYERS[name]: spec for name, spec in all_specs().items()}
-    by_class |= {spec.formula: spec for spec in optimizer_specs().values() if spec.formula}
+    by_class: dict[type, Spec] = {
+        class_named(name): spec for name, spec in (all_specs() | unregistered_specs()).items()
+    }
     inherited = (by_class[base] for base in cls.__mro__ if base in by_class)
-    return next(inherited, None) or Spec(name=cls.__name__)
+    return next(inherited, None) or _default(cls.__name__)
+
+
+def class_named(name: str) -> type[Layer]:
+    return spec_of(name).layer_class or LAYERS[name]
+
+
+def _default(name: str) -> Spec:
+    return Spec(name=name, inputs=UNKNOWN_LAYER)

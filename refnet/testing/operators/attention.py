@@ -8,7 +8,6 @@ import numpy as np
 import scipy
 
 from refnet.layers.attention import Attention
-from refnet.testing.cases.attention import SIZES, attention_cases
 from refnet.testing.conventions import (
     DX,
     Amendment,
@@ -22,8 +21,19 @@ from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_option
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import is_float, rounded
 from refnet.testing.numerics.reference import Expected, Reference
+from refnet.testing.operators.shared.attention_inputs import ATTENTION
 from refnet.testing.operators.shared.statistics import log_sum_exp
-from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Fused, Spec, UnsupportedNode
+from refnet.testing.spec import (
+    Benchmark,
+    Booleans,
+    Docs,
+    Example,
+    Fused,
+    Outputs,
+    Peers,
+    Spec,
+    UnsupportedNode,
+)
 
 OTHER_ATTENTION = "attention with a cache, a cap, lengths or a two-sided window"
 
@@ -272,12 +282,9 @@ SPEC = Spec(
         pytorch="`F.scaled_dot_product_attention`",
         flops="2 · (features + values) + 4 a score, +1 an element of `q`",
     ),
-    matrix_products=2,
-    examples=examples,
-    cases=attention_cases,
-    sizes=SIZES,
-    statistics={"lse": lse},
     targets=(3,),
+    inputs=ATTENTION,
+    outputs=Outputs(statistics={"lse": lse}),
     conventions=[
         Convention(
             "window past the keys",
@@ -297,9 +304,13 @@ SPEC = Spec(
         ),
     ],
     known_bugs=KNOWN_BUGS,
-    torch=in_torch,
-    from_onnx={"Attention": from_onnx},
+    examples=examples,
+    peers=Peers(
+        torch=in_torch,
+        from_onnx={"Attention": from_onnx},
+    ),
     benchmark=Benchmark(
+        matrix_products=2,
         variants={"": {}, "causal": {"causal": True}},
         inputs=lambda layer, shape: [shape] * 3,
         max_steps=256,

@@ -4,10 +4,9 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.avg_pool2d import AvgPool2d
-from refnet.testing.cases.images import POOLING_SIZES, pooling_cases
 from refnet.testing.known_bugs import gives, other_options
 from refnet.testing.operators.shared import pooling
-from refnet.testing.spec import Docs, Spec
+from refnet.testing.spec import Docs, Peers, Spec
 
 
 def divided_by_the_whole_window(layer: AvgPool2d, x: np.ndarray) -> np.ndarray:
@@ -26,9 +25,7 @@ def in_torch(torch: Any, layer: AvgPool2d, params: dict[str, Any], x: Any) -> An
 SPEC = Spec(
     name="avg_pool2d",
     docs=Docs(pytorch="`nn.AvgPool2d`", caffe="`Pooling`, with `ceil_mode`", flops="1 a tap"),
-    examples=partial(pooling.pooling_examples, count_include_pad=False),
-    cases=lambda request: pooling_cases(request, "one-hot", "constant", "large-sum"),
-    sizes=POOLING_SIZES,
+    inputs=pooling.pooling_inputs("one-hot", "constant", "large-sum"),
     known_bugs=[
         *other_options("count_include_pad", False, True),
         gives(
@@ -36,13 +33,18 @@ SPEC = Spec(
             divided_by_the_whole_window,
         ),
     ],
-    torch=in_torch,
-    to_onnx=lambda layer: pooling.to_onnx(
-        "AveragePool", layer, count_include_pad=int(layer.count_include_pad)
+    examples=partial(pooling.pooling_examples, count_include_pad=False),
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=lambda layer: pooling.to_onnx(
+            "AveragePool", layer, count_include_pad=int(layer.count_include_pad)
+        ),
+        from_onnx={
+            "AveragePool": partial(pooling.from_onnx, AvgPool2d, count_include_pad=False),
+            "GlobalAveragePool": lambda device, x: pooling.from_onnx(
+                AvgPool2d, device, x, x.shape[2:]
+            ),
+        },
     ),
-    from_onnx={
-        "AveragePool": partial(pooling.from_onnx, AvgPool2d, count_include_pad=False),
-        "GlobalAveragePool": lambda device, x: pooling.from_onnx(AvgPool2d, device, x, x.shape[2:]),
-    },
     benchmark=pooling.BENCHMARK,
 )

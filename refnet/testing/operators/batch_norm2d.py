@@ -1,21 +1,54 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refnet.layers.batch_norm2d import BatchNorm2d
-from refnet.testing.cases.images import BATCH_NORM_SIZES, as_images, batch_norm_cases
+from refnet.testing.cases.patterns import PATTERNS
+from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.sweep import CASE_WORK, affordable
 from refnet.testing.conventions import DX
 from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.operators.shared.images import IMAGES, as_images
 from refnet.testing.operators.shared.norms import (
+    NORM,
     ONE_PASS_HINT,
     rounding_the_mean_square_explains,
 )
-from refnet.testing.spec import Benchmark, Docs, Example, Spec
+from refnet.testing.spec import Benchmark, Docs, Example, Outputs, Peers, Spec
 
 CHANNEL = (0, 2, 3)  # the axes of a channel's statistics
+
+
+def hard_channels(request: CaseRequest) -> Iterator[CaseInputs]:
+    """Each channel's values, over the whole batch, are one row of a pattern."""
+    shapes = [(1, 2, 2), (2, 5, 7), (2, 8, 8), (3, 17, 33), (5, 32, 64)]
+    wanted = [dict(zip(("batch", "height", "width"), shape, strict=True)) for shape in shapes]
+    within = [sizes for sizes in wanted[1:] if affordable(request, sizes, CASE_WORK)]
+    for kind in NORM.kinds:
+        for case in request.draw(kind, wanted[0], *within):
+            channels = case.inputs[0].swapaxes(0, 1)
+            rows = PATTERNS[kind].rows(case.rng, channels[0].size, request.dtype.name)
+            channels[...] = np.resize(rows, channels.shape)
+            yield case
+
+
+def with_a_variance(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    """A variance needs two values, and without eps a constant channel would be 0 / 0."""
+    (x,) = case.inputs
+    varies = np.ptp(x.astype(request.dtype), axis=CHANNEL).all()
+    if x.size > x.shape[1] and (request.option("eps") or varies):
+        yield case
+
+
+INPUTS = IMAGES._replace(
+    without=["many-rows"],
+    options={"channels": "num_features"},
+    extra=hard_channels,
+    finish=with_a_variance,
+)
 
 
 def normalized(
@@ -104,23 +137,26 @@ SPEC = Spec(
         caffe="`BatchNorm`, `Scale`",
         flops="2 an element, +1 if affine; in inference",
     ),
-    parameter_count=lambda options: 2 * options.num_features,
     in_training=True,
+    parameter_count=lambda options: 2 * options.num_features,
+    inputs=INPUTS,
+    outputs=Outputs(
+        statistics={
+            "mean": lambda layer, cache, x: cache.mean.reshape(-1),
+            "rstd": lambda layer, cache, x: cache.rstd.reshape(-1),
+            "running_mean": lambda layer, cache, x: layer.buffers["running_mean"],
+            "running_var": lambda layer, cache, x: layer.buffers["running_var"],
+        }
+    ),
+    known_bugs=KNOWN_BUGS,
     examples=lambda rows, cols: [
         Example("affine", [(2, 3, rows, cols * 2 // 5)], {"num_features": 3}),
         Example("odd images", [(3, 2, rows, 3)], {"num_features": 2, "affine": False}),
     ],
-    cases=batch_norm_cases,
-    sizes=BATCH_NORM_SIZES,
-    statistics={
-        "mean": lambda layer, cache, x: cache.mean.reshape(-1),
-        "rstd": lambda layer, cache, x: cache.rstd.reshape(-1),
-        "running_mean": lambda layer, cache, x: layer.buffers["running_mean"],
-        "running_var": lambda layer, cache, x: layer.buffers["running_var"],
-    },
-    known_bugs=KNOWN_BUGS,
-    torch=in_torch,
-    from_onnx={"BatchNormalization": from_onnx},
+    peers=Peers(
+        torch=in_torch,
+        from_onnx={"BatchNormalization": from_onnx},
+    ),
     benchmark=Benchmark(
         options=lambda shape: {"num_features": as_images(shape)[:2][-1]},
         inputs=lambda layer, shape: [as_images(shape)],

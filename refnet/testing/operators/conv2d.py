@@ -8,9 +8,19 @@ import numpy as np
 from refnet.core.checks import Shape
 from refnet.cpu.conv2d import conv2d_backward, conv2d_forward
 from refnet.layers.conv2d import Conv2d
-from refnet.testing.cases.convolution import SIZES, convolution_cases
+from refnet.testing.cases.request import Options
 from refnet.testing.known_bugs import gives
-from refnet.testing.spec import Benchmark, Docs, Example, OnnxNode, Options, Spec, UnsupportedNode
+from refnet.testing.operators.shared.convolution_inputs import CONVOLUTION
+from refnet.testing.spec import (
+    Benchmark,
+    Docs,
+    Example,
+    OnnxNode,
+    Outputs,
+    Peers,
+    Spec,
+    UnsupportedNode,
+)
 
 # The benchmark's images have at most this many pixels on a side.
 IMAGE_SIDE = 32
@@ -157,17 +167,18 @@ SPEC = Spec(
         flops="2 · in / groups · taps an output, +1 with a bias",
     ),
     parameter_count=parameter_count,
-    matrix_products=9,  # one for each tap of the benchmark's kernel
-    examples=examples,
-    cases=convolution_cases,
-    sizes=SIZES,
     placeholder_options=channels_for,
-    exact_on_integers=lambda layer: True,
+    inputs=CONVOLUTION,
+    outputs=Outputs(exact_on_integers=lambda layer: True),
     known_bugs=KNOWN_BUGS,
-    torch=in_torch,
-    to_onnx=to_onnx,
-    from_onnx={"Conv": from_onnx},
+    examples=examples,
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=to_onnx,
+        from_onnx={"Conv": from_onnx},
+    ),
     benchmark=Benchmark(
+        matrix_products=9,  # one for each tap of the benchmark's kernel
         options=benchmark_options,
         inputs=images,
         matrix_side=channels_of,

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,8 @@ from numpy.random import Generator
 from refnet.core.checks import Shape
 from refnet.core.layer import Backward
 from refnet.layers.cross_entropy import SoftmaxCrossEntropy
-from refnet.testing.cases.families import LOGIT_KINDS
-from refnet.testing.cases.request import CaseInputs, CaseRequest, along
-from refnet.testing.cases.rows import FEW_WIDTHS
+from refnet.testing.cases.patterns import FEW_WIDTHS
+from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.conventions import (
     DX,
     MASKED_ROW,
@@ -23,12 +22,16 @@ from refnet.testing.conventions import (
 from refnet.testing.known_bugs import gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import is_float
-from refnet.testing.operators.shared.logits import logit_bugs
+from refnet.testing.operators.shared.logits import LOGITS, logit_bugs
+from refnet.testing.operators.shared.rows import along
 from refnet.testing.operators.shared.statistics import lse_of_the_logits
-from refnet.testing.sizes import ROWS_AND_WIDTH
-from refnet.testing.spec import Benchmark, Docs, Example, Labels, OnnxNode, Spec
+from refnet.testing.sizes import Rule
+from refnet.testing.spec import Benchmark, Docs, Example, Labels, OnnxNode, Outputs, Peers, Spec
 
 EVERYWHERE = True  # as a mask, which broadcasts to every element
+DENSE = ("dense", "unnormalized", "zero-target")
+# By the kind of case, the labels that are ignored, if the options name a label for that.
+IGNORED = {"sizes": np.s_[1:-1:3], "ignored": np.s_[1::2], "all-ignored": np.s_[:]}
 
 
 def examples(rows: int, cols: int) -> Iterator[Example]:
@@ -44,40 +47,38 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("all options", [(2, rows, 5), Labels((2, 5), 3)], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    axis, weights, ignored = map(request.option, ("axis", "class_weight", "ignore_label"))
-    classes = None if weights is None else len(weights)
+def special_targets(request: CaseRequest) -> Iterator[CaseInputs]:
+    dense = request.option("ignore_label") is None
+    for kind in DENSE if dense else ("ignored", "all-ignored"):
+        yield from request.draw(kind, *({"rows": 4, "width": n} for n in FEW_WIDTHS))
 
-    def case(kind: str, logits: np.ndarray, target: np.ndarray) -> CaseInputs:
-        dense = is_float(target)
-        target = along(target, axis) if dense else along(target[..., None], axis).squeeze(axis)
-        tags = ("dense",) if dense else ()
-        return CaseInputs(kind, logits.shape[-1], (along(logits, axis), target), tags=tags)
 
-    for kind, rng, logits in request.rows(*LOGIT_KINDS, width=classes):
-        labels = _labels(rng, logits)
-        if kind == "sizes" and ignored is not None:
-            labels[1:-1:3] = ignored
-        yield case(kind, logits, labels)
-
-    for wanted in [classes] if classes else FEW_WIDTHS:
-        n, rows = request.fit(width=wanted, rows=4).values()
-        request.check_fits("dense", rows, n)
-        rng = request.rng("targets", n)
-        logits = rng.normal(size=(rows, n))
-        if ignored is not None:
-            labels = np.where(np.arange(rows) % 2, ignored, _labels(rng, logits))
-            yield case("ignored", logits, labels)
-            yield case("all-ignored", logits, np.full(rows, ignored))
-            continue
+def with_a_target(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    (logits,), axis, ignored = case.inputs, request.option("axis"), request.option("ignore_label")
+    if case.kind in DENSE:
+        rows, n = logits.shape
+        masked = int(case.kind == "zero-target" and n > 1)
+        logits[:, :masked] = -np.inf
         # Multiples of 1/64 add up to exactly 1 in every dtype.
-        probabilities = rng.multinomial(64, np.full(n, 1 / n), rows) / 64
-        yield case("dense", logits, probabilities)
-        yield case("unnormalized", logits, probabilities * np.resize([0, 0.5, 2, 1], (rows, 1)))
-        if n > 1:
-            masked = np.where(np.arange(n) == 0, -np.inf, logits)
-            target = rng.multinomial(64, [0, *[1 / n] * (n - 1)], rows) / 64
-            yield case("zero-target", masked, target)
+        target = case.rng.multinomial(64, [0] * masked + [1 / n] * (n - masked), rows) / 64
+        if case.kind == "unnormalized":
+            target *= np.resize([0, 0.5, 2, 1], (rows, 1))
+        yield case._replace(inputs=(along(logits, axis), along(target, axis)), tags=("dense",))
+        return
+    labels = _labels(case.rng, logits)
+    if ignored is not None and case.kind in IGNORED:
+        labels[IGNORED[case.kind]] = ignored
+    yield case._replace(inputs=(along(logits, axis), along(labels[..., None], axis).squeeze(axis)))
+
+
+def one_weight_for_each_class(request: CaseRequest) -> Mapping[str, Rule]:
+    weights = request.option("class_weight")
+    return {} if weights is None else {"width": len(weights)}
+
+
+INPUTS = LOGITS._replace(
+    rules=one_weight_for_each_class, extra=special_targets, finish=with_a_target
+)
 
 
 def _labels(rng: Generator, logits: np.ndarray) -> np.ndarray:
@@ -178,8 +179,12 @@ SPEC = Spec(
     docs=Docs(
         pytorch="`F.cross_entropy`, for `axis=1`", caffe="`SoftmaxWithLoss`", flops="6 a logit"
     ),
-    examples=examples,
-    cases=cases,
+    subtle_options=["label_smoothing"],
+    inputs=INPUTS,
+    outputs=Outputs(
+        statistics={"lse": lse_of_the_logits},
+        variants={"losses": LossForEachToken},
+    ),
     conventions=[
         MASKED_ROW,
         Convention(
@@ -193,9 +198,6 @@ SPEC = Spec(
             nan_for_zero_times_infinity,
         ),
     ],
-    sizes=ROWS_AND_WIDTH,
-    statistics={"lse": lse_of_the_logits},
-    variants={"losses": LossForEachToken},
     known_bugs=[
         *other_options("normalization", "full", "none"),
         *logit_bugs(mean_loss),
@@ -205,8 +207,11 @@ SPEC = Spec(
             tensor=DX,
         ),
     ],
-    torch=in_torch,
-    to_onnx=lambda layer: OnnxNode("SoftmaxCrossEntropyLoss"),
-    from_onnx={"SoftmaxCrossEntropyLoss": from_onnx},
+    examples=examples,
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=lambda layer: OnnxNode("SoftmaxCrossEntropyLoss"),
+        from_onnx={"SoftmaxCrossEntropyLoss": from_onnx},
+    ),
     benchmark=Benchmark(fixed_inputs=benchmark_labels),
 )

@@ -4,18 +4,21 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.dropout import Dropout
-from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.sizes import ROWS_AND_WIDTH
-from refnet.testing.spec import Benchmark, Docs, Example, Spec, UnsupportedNode
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec, UnsupportedNode
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+def away_from_zero(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """No input is 0, so that the mask can be read from the output."""
-    for kind, _, x in request.rows():
-        if kind != "huge":  # a huge case repeats its rows, and a mask must not repeat
-            yield CaseInputs(kind, x.shape[-1], (x + np.copysign(0.5, x),))
-    for n in (64, 4099):
-        yield CaseInputs("seed", n, (np.ones((4, n)),))
+    yield case._replace(inputs=tuple(x + np.copysign(0.5, x) for x in case.inputs))
+
+
+INPUTS = Inputs(
+    "... width",
+    without=["huge"],  # A huge case repeats its rows, and a mask must not repeat.
+    extra=lambda request: request.draw("seed", *({"rows": 4, "width": n} for n in (64, 4099))),
+    finish=away_from_zero,
+)
 
 
 def from_onnx(device: str, x: Any, ratio: Any = 0.5, train: Any = False, seed: Any = None) -> Any:
@@ -28,10 +31,11 @@ SPEC = Spec(
     name="dropout",
     docs=Docs(pytorch="`F.dropout`", caffe="`Dropout`", flops="1 an element"),
     draws_mask=True,
+    inputs=INPUTS,
     examples=lambda rows, cols: [Example("", [(2, rows, 5)], {"p": 0.3})],
-    cases=cases,
-    sizes=ROWS_AND_WIDTH,
-    torch=lambda torch, layer, params, x: torch.nn.functional.dropout(x, layer.p),
-    from_onnx={"Dropout": from_onnx},
+    peers=Peers(
+        torch=lambda torch, layer, params, x: torch.nn.functional.dropout(x, layer.p),
+        from_onnx={"Dropout": from_onnx},
+    ),
     benchmark=Benchmark(backward_reads_input=lambda layer: False),
 )

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from refnet.core.checks import Shape
 from refnet.layers.embedding import Embedding
 from refnet.testing.cases.limits import MAX_ELEMENTS
-from refnet.testing.cases.request import MAX_WIDTH_OF_MANY_ROWS, CaseInputs, CaseRequest
-from refnet.testing.cases.rows import MANY_ROWS, SOME_WIDTHS
+from refnet.testing.cases.patterns import SOME_WIDTHS
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs, Options
+from refnet.testing.cases.sweep import CASE_WORK, affordable
 from refnet.testing.known_bugs import gives, other_options
-from refnet.testing.sizes import Rule, Size, SizeSpec
-from refnet.testing.spec import Benchmark, Docs, Example, Labels, Options, Spec, UnsupportedNode
+from refnet.testing.sizes import Rule
+from refnet.testing.spec import Benchmark, Docs, Example, Labels, Peers, Spec, UnsupportedNode
 
 
 def fewest_entries(options: Options) -> int:
@@ -20,51 +20,33 @@ def fewest_entries(options: Options) -> int:
     return int(max(index + 1, -index)) if isinstance(index, int | np.integer) else 1
 
 
-def implied_rules(request: CaseRequest) -> Mapping[str, Rule | None]:
-    entries = request.option("num_embeddings")
-    if entries is None and request.option("padding_idx") is not None:
-        entries = range(fewest_entries(request.options), MAX_ELEMENTS)
-    return {"num_embeddings": entries, "embedding_dim": request.option("embedding_dim")}
+def room_for_padding(request: CaseRequest) -> Mapping[str, Rule]:
+    return {"num_embeddings": range(fewest_entries(request.options), MAX_ELEMENTS)}
 
 
-SIZES = SizeSpec(
-    {
-        "rows": Size(4097),
-        "num_embeddings": Size(65_537),
-        "embedding_dim": Size(8193, is_width=True),
-    },
-    measure=lambda case: {"rows": case.inputs[0].size, **case.options},
-    work=lambda sizes: (sizes["rows"] + sizes["num_embeddings"]) * sizes["embedding_dim"],
-    implied_rules=implied_rules,
+def repeated_indices(request: CaseRequest) -> Iterator[CaseInputs]:
+    wanted = ({"rows": 9, "num_embeddings": 2, "embedding_dim": n} for n in SOME_WIDTHS)
+    yield from request.draw("repeats", *wanted)
+    long = affordable(request, {"rows": 4096, "num_embeddings": 1}, CASE_WORK)
+    yield from (case._replace(dy=1.0) for case in request.draw("long-sum", *filter(None, [long])))
+
+
+def with_padding(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    if (index := request.option("padding_idx")) is not None:
+        case.inputs[0].flat[1::3] = index % case.sizes["num_embeddings"]
+    yield case
+
+
+INPUTS = Inputs(
+    "...: index below num_embeddings",
+    largest={"embedding_dim": 8193},
+    widths=["embedding_dim"],
+    options={"num_embeddings": "num_embeddings", "embedding_dim": "embedding_dim"},
+    rules=room_for_padding,
+    work=lambda sizes, budget: (sizes["rows"] + sizes["num_embeddings"]) * sizes["embedding_dim"],
+    extra=repeated_indices,
+    finish=with_padding,
 )
-
-
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    def case(kind: str, shape: Shape, entries: int, dim: int) -> CaseInputs:
-        sizes = request.fit(rows=math.prod(shape), num_embeddings=entries, embedding_dim=dim)
-        rows, entries, dim = sizes.values()
-        shape = shape if rows == math.prod(shape) else (*[1] * (len(shape) - 1), rows)
-        rng = request.rng(kind, shape, dim)
-        indices = entries - 1 - rng.permutation(rows) % min(entries, 999)
-        if kind == "sizes":  # from all over the table, with its first and last entries
-            indices = rng.integers(entries, size=rows)
-            indices[0], indices[-1] = 0, entries - 1
-        if request.option("padding_idx") is not None:
-            indices[1::3] = request.option("padding_idx") % entries
-        options = {"num_embeddings": entries, "embedding_dim": dim}
-        return CaseInputs(kind, dim, (indices.reshape(shape),), options)
-
-    dims = dict.fromkeys(request.fit(embedding_dim=n)["embedding_dim"] for n in [1, *SOME_WIDTHS])
-    for dim in dims:
-        yield case("random", (5,), 7, dim)
-        yield case("repeats", (9,), 2, dim)
-    yield case("strided", (4, 3), 12, 3)
-    yield case("rank", (2, 3, 2), 12, 3)
-    if min(dims) <= MAX_WIDTH_OF_MANY_ROWS:
-        yield case("long-sum", (4096,), 1, 3)._replace(dy=1.0)
-        yield case("many-rows", (MANY_ROWS,), MANY_ROWS, 3)
-    for sizes in request.sweep():
-        yield case("sizes", (sizes["rows"],), sizes["num_embeddings"], sizes["embedding_dim"])
 
 
 def last_write_wins(layer: Embedding, dy: Any, indices: Any, weight: Any) -> Any:
@@ -90,14 +72,10 @@ def from_gather(device: str, data: Any, indices: Any, axis: int) -> Any:
 SPEC = Spec(
     name="embedding",
     docs=Docs(pytorch="`nn.Embedding`", flops="0"),
-    parameter_count=lambda options: options.num_embeddings * options.embedding_dim,
-    examples=lambda rows, cols: [
-        Example("repeats", [Labels((rows, 3), 4)], {"num_embeddings": 5, "embedding_dim": 6})
-    ],
-    cases=cases,
-    sizes=SIZES,
     targets=[0],
+    parameter_count=lambda options: options.num_embeddings * options.embedding_dim,
     placeholder_options=lambda options: {"num_embeddings": fewest_entries(options)},
+    inputs=INPUTS,
     known_bugs=[
         gives(
             "one gradient replacing another where an index is repeated: they should add up.",
@@ -106,8 +84,13 @@ SPEC = Spec(
         ),
         *other_options("padding_idx", None, 0),
     ],
-    torch=in_torch,
-    from_onnx={"Gather": from_gather},
+    examples=lambda rows, cols: [
+        Example("repeats", [Labels((rows, 3), 4)], {"num_embeddings": 5, "embedding_dim": 6})
+    ],
+    peers=Peers(
+        torch=in_torch,
+        from_onnx={"Gather": from_gather},
+    ),
     benchmark=Benchmark(  # the shape is the output's
         options=lambda shape: {"num_embeddings": math.prod(shape[:-1])},
         inputs=lambda layer, shape: [],

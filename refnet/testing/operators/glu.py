@@ -1,15 +1,8 @@
-from collections.abc import Iterator
 from typing import Any
 
-from refnet.testing.cases.families import composite_rows
-from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.operators import linear
-from refnet.testing.spec import Docs, Example, Spec
-
-
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    for kind, _, x in composite_rows(request, request.option("features")):
-        yield CaseInputs(kind, x.shape[-1], (x,), {"features": x.shape[-1]})
+from refnet.testing.operators.shared.rows import COMPOSITE
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec
 
 
 def child_in_torch(torch: Any, params: dict[str, Any], child: str, x: Any) -> Any:
@@ -22,8 +15,8 @@ SPEC = Spec(
     name="glu",
     docs=Docs(pytorch="`sigmoid(gate(x)) * value(x)`"),
     parameter_count=lambda options: 2 * options.features * options.features,
-    matrix_products=2,
+    inputs=COMPOSITE,
     examples=lambda rows, cols: [Example("", [(2, rows, 5)], {"features": 5})],
-    cases=cases,
-    torch=lambda torch, layer, params, x: child_in_torch(torch, params, "", x),
+    peers=Peers(torch=lambda torch, layer, params, x: child_in_torch(torch, params, "", x)),
+    benchmark=Benchmark(matrix_products=2),
 )

@@ -1,16 +1,15 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from refnet.core.checks import Shape
 from refnet.layers.elu import ELU
 from refnet.layers.grn import GatedResidualNetwork
-from refnet.testing.cases.families import composite_rows
-from refnet.testing.cases.request import CaseInputs, CaseRequest, from_axis
+from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.operators import glu, linear
-from refnet.testing.spec import Benchmark, Docs, Example, Spec
+from refnet.testing.operators.shared.rows import COMPOSITE, from_axis, wide_enough
+from refnet.testing.sizes import Rule, Sizes
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec
 
 
 def parameter_count(options: Any) -> float:
@@ -27,18 +26,28 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("skip, context", [(2, rows, 5), (2, 3)], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+def with_context(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """The width stays the same unless the options change it, so that `skip` is always absent."""
     axis, context_dim, hidden_dim = map(request.option, ("axis", "context_dim", "hidden_dim"))
+    request.check_fits(case.kind, case.sizes["rows"], max(context_dim or 0, hidden_dim or 0))
+    n, case = case.sizes["width"], from_axis(case, axis)
+    (x,) = case.inputs
+    context = [case.rng.normal(size=(*x.shape[:axis][:1], context_dim))] if context_dim else []
+    yield case._replace(inputs=(x, *context), options={"hidden_dim": n + 2, "output_dim": n})
+
+
+def size_rules(request: CaseRequest) -> Mapping[str, Rule]:
     width = request.option("input_dim") or request.option("output_dim")
-    for kind, rng, x in composite_rows(request, width):
-        request.check_fits(kind, *x.shape[:-1], max(context_dim or 0, hidden_dim or 0))
-        n, x = x.shape[-1], from_axis(x, axis)
-        inputs: tuple[np.ndarray, ...] = (x,)
-        if context_dim:
-            batch = x.shape[:axis][:1]
-            inputs += (rng.normal(size=(*batch, context_dim)),)
-        yield CaseInputs(kind, n, inputs, {"input_dim": n, "hidden_dim": n + 2, "output_dim": n})
+    return {"width": width} if width else wide_enough(request)
+
+
+def work(sizes: Sizes, budget: float) -> float:
+    return 60_000 + 5 * (sizes["rows"] + 2 * sizes["width"]) * sizes["width"]
+
+
+INPUTS = COMPOSITE._replace(
+    options={"width": "input_dim"}, rules=size_rules, work=work, finish=with_context
+)
 
 
 def in_torch(
@@ -63,9 +72,8 @@ SPEC = Spec(
     name="grn",
     docs=Docs(pytorch="the `tft-torch` package's, for `affine=True, eps=1e-5`"),
     parameter_count=parameter_count,
-    matrix_products=4,
+    inputs=INPUTS,
     examples=examples,
-    cases=cases,
-    torch=in_torch,
-    benchmark=Benchmark(inputs=benchmark_inputs),
+    peers=Peers(torch=in_torch),
+    benchmark=Benchmark(matrix_products=4, inputs=benchmark_inputs),
 )

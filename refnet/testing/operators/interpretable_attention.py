@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from refnet.testing.cases.families import composite_shapes
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.operators.shared.rows import wide_enough
+from refnet.testing.operators.shared.sequences import equal_unless_wanted, projected_attention
 from refnet.testing.spec import Docs, Example, Spec
 
 
@@ -10,19 +10,16 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("causal", [(2, 3, 4), (2, 5, 4), (2, 5, 4)], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    for kind, rng, lead, n in composite_shapes(request, request.option("features"), unequal=(2,)):
-        q, k, v = rng.normal(size=(3, *lead, 5, n))
-        yield CaseInputs(kind, n, (q[:, 2:] if kind == "unequal" else q, k, v), {"features": n})
-
+INPUTS = projected_attention("features")._replace(
+    rules=lambda request: wide_enough(request) | equal_unless_wanted(request)
+)
 
 SPEC = Spec(
     name="interpretable_attention",
     docs=Docs(pytorch="`tft-torch`'s"),
     parameter_count=lambda options: 2 * (options.heads + 1) * options.features * options.features,
-    many_launches=True,
+    inputs=INPUTS,
     examples=examples,
-    cases=cases,
-    sizes=None,
+    many_launches=True,
     benchmark=None,
 )

@@ -4,11 +4,10 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.lstm import LSTM
-from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.cases.rows import FEW_WIDTHS, MANY_ROWS, MATRIX_SIDES
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.conventions import TAILS
-from refnet.testing.sizes import Size, Sizes, SizeSpec
-from refnet.testing.spec import Benchmark, Docs, Example, Spec, UnsupportedNode
+from refnet.testing.sizes import Sizes
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec, UnsupportedNode
 
 
 def examples(rows: int, cols: int) -> Iterator[Example]:
@@ -17,64 +16,42 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("from a state", [(2, min(rows, 4), 5), (2, 3), (2, 3)], sizes)
 
 
-def measure(case: CaseInputs) -> Sizes:
-    batch, steps, _ = case.inputs[0].shape
-    return {"batch": batch, "steps": steps, **case.options}
-
-
-def work(sizes: Sizes) -> float:
+def work(sizes: Sizes, budget: float) -> float:
     """A step takes a hundred small operations, whatever its size."""
     batch, steps, features, hidden = sizes.values()
     step = 3000 + batch * (8 * hidden + features) + hidden * hidden
     return steps * step + 4 * hidden * (features + hidden)
 
 
-SIZES = SizeSpec(
-    {
-        "batch": Size(1025),
-        "steps": Size(129),
-        "input_size": Size(4097),
-        "hidden_size": Size(257, is_width=True),
-    },
-    measure,
-    work,
-    max_work=600_000,
-    implied_rules=CaseRequest.sizes_in_options,
+def growing_states(request: CaseRequest) -> Iterator[CaseInputs]:
+    # With its gates open, a cell gains or loses 1 at each step, and remembers the first step.
+    wanted = ({"steps": 120, "hidden_size": 3}, {"steps": 50, "hidden_size": 33})
+    for case in request.draw("growing", *wanted):
+        candidate = np.resize([8.0, -8.0], case.sizes["hidden_size"])
+        gates = [np.abs(candidate), np.abs(candidate), candidate, 0 * candidate]
+        yield case._replace(params={"bias_ih": np.concatenate(gates)})
+    for case in request.draw("growing", {"steps": 2}):
+        x, h, c = case.inputs
+        yield case._replace(inputs=(x, h, 1000 * c))
+
+
+def unless_too_large(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    request.check_fits(case.kind, *case.inputs[0].shape[:2], 4 * case.sizes["hidden_size"])
+    yield case
+
+
+INPUTS = Inputs(
+    "batch steps input_size, batch hidden_size: constant -1 to 1, batch hidden_size: constant",
+    ("tails", "overflow"),
+    without=["long-sum"],
+    largest={"batch": 1025, "input_size": 4097, "hidden_size": 257},
+    usual={"batch": 2, "steps": 3},
+    widths=["hidden_size", "steps"],
+    options={"input_size": "input_size", "hidden_size": "hidden_size"},
+    work=work,
+    extra=growing_states,
+    finish=unless_too_large,
 )
-
-
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    def case(kind: str, sizes: Sizes, scale: float = 1) -> CaseInputs:
-        batch, steps, features, hidden = sizes.values()
-        request.check_fits(kind, batch, steps, max(features, 4 * hidden))
-        rng = request.rng(kind, batch, steps, hidden)
-        x, (h, c) = rng.normal(size=(batch, steps, features)), rng.normal(size=(2, batch, hidden))
-        options = {"input_size": features, "hidden_size": hidden}
-        return CaseInputs(kind, hidden, (scale * x, np.tanh(h), c), options)
-
-    def near(batch: int, steps: int, hidden: int) -> Sizes:
-        return request.fit(batch=batch, steps=steps, input_size=hidden % 7 + 1, hidden_size=hidden)
-
-    for hidden, steps in zip(MATRIX_SIDES, [1, 33, 2, 3, 4, 5, 2, 2], strict=True):
-        yield case("random", near(3, steps, hidden))
-    for hidden in FEW_WIDTHS[:2]:
-        yield case("tails", near(2, 3, hidden), scale=10)
-        yield case("overflow", near(2, 3, hidden), scale=200)
-        yield case("strided", near(2, 3, hidden))
-        # With its gates open, a cell gains or loses 1 at each step, and remembers the first step.
-        growing = case("growing", near(2, 120 if hidden < 8 else 50, hidden))
-        candidate = np.resize([8.0, -8.0], growing.width)
-        open_gates = np.concatenate(
-            [np.abs(candidate), np.abs(candidate), candidate, 0 * candidate]
-        )
-        yield growing._replace(params={"bias_ih": open_gates})
-        x, h, c = (large := case("growing", near(2, 2, hidden))).inputs
-        yield large._replace(inputs=(x, h, 1000 * c))
-    many = near(MANY_ROWS, 1, 1)
-    if many["batch"] > 2**16 and work(many) < 2 * SIZES.max_work:
-        yield case("many-rows", many)
-    for sizes in request.sweep():
-        yield case("sizes", sizes)
 
 
 def in_torch(torch: Any, layer: LSTM, params: dict[str, Any], x: Any, *state: Any) -> Any:
@@ -115,12 +92,12 @@ SPEC = Spec(
     parameter_count=lambda options: (
         4 * options.hidden_size * (options.input_size + options.hidden_size)
     ),
-    matrix_products=8,
-    examples=examples,
-    cases=cases,
-    sizes=SIZES,
+    inputs=INPUTS,
     conventions=[TAILS],
-    torch=in_torch,
-    from_onnx={"LSTM": from_onnx},
-    benchmark=Benchmark(max_steps=32),
+    examples=examples,
+    peers=Peers(
+        torch=in_torch,
+        from_onnx={"LSTM": from_onnx},
+    ),
+    benchmark=Benchmark(matrix_products=8, max_steps=32),
 )

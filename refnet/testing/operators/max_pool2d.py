@@ -6,7 +6,6 @@ import numpy as np
 
 from refnet.layers.max_pool2d import MaxPool2d
 from refnet.layers.pool2d_base import as_planes
-from refnet.testing.cases.images import POOLING_SIZES, pooling_cases
 from refnet.testing.conventions import (
     DX,
     NAN_SKIPPED,
@@ -20,7 +19,7 @@ from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.reference import Reference
 from refnet.testing.numerics.tracking.pooling import gradient_in_doubt
 from refnet.testing.operators.shared import pooling
-from refnet.testing.spec import Docs, Spec
+from refnet.testing.spec import Docs, Peers, Spec
 
 
 def maximum_of_the_numbers(run: CandidateRun) -> Amendment | None:
@@ -91,9 +90,7 @@ def in_torch(torch: Any, layer: MaxPool2d, params: dict[str, Any], x: Any) -> An
 SPEC = Spec(
     name="max_pool2d",
     docs=Docs(pytorch="`nn.MaxPool2d`", caffe="`Pooling`, with `ceil_mode`", flops="1 a tap"),
-    examples=pooling.pooling_examples,
-    cases=lambda request: pooling_cases(request, "negative", "ties", "masked", "masked-row"),
-    sizes=POOLING_SIZES,
+    inputs=pooling.pooling_inputs("negative", "offset", "ties", "masked", "masked-row"),
     conventions=[
         NAN_SKIPPED._replace(amendment=maximum_of_the_numbers, all_or_none_of="nan"),
         Convention("tied pixels", "the first of tied pixels does not win", any_split_among_ties),
@@ -111,11 +108,14 @@ SPEC = Spec(
             tensor=DX,
         ),
     ],
-    torch=in_torch,
-    to_onnx=partial(pooling.to_onnx, "MaxPool"),
-    from_onnx={
-        "MaxPool": partial(pooling.from_onnx, MaxPool2d),
-        "GlobalMaxPool": lambda device, x: pooling.from_onnx(MaxPool2d, device, x, x.shape[2:]),
-    },
+    examples=pooling.pooling_examples,
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=partial(pooling.to_onnx, "MaxPool"),
+        from_onnx={
+            "MaxPool": partial(pooling.from_onnx, MaxPool2d),
+            "GlobalMaxPool": lambda device, x: pooling.from_onnx(MaxPool2d, device, x, x.shape[2:]),
+        },
+    ),
     benchmark=pooling.BENCHMARK,
 )

@@ -1,12 +1,13 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from refnet.layers.multihead_attention import MultiheadAttention
-from refnet.testing.cases.families import composite_shapes
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.known_bugs import other_options
-from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Spec
+from refnet.testing.operators.shared.sequences import equal_unless_wanted, projected_attention
+from refnet.testing.sizes import LARGEST_TESTED, Rule
+from refnet.testing.spec import Benchmark, Booleans, Docs, Example, Peers, Spec
 
 HEADS = 2  # unless the options say otherwise. A candidate cannot tell it from its arguments.
 
@@ -17,13 +18,18 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("with a mask", [(2, 3, 6), (2, 5, 6), (2, 5, 6), Booleans((2, 1, 1, 5))], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+def size_rules(request: CaseRequest) -> Mapping[str, Rule]:
     heads = request.option("num_heads") or HEADS
-    for kind, rng, lead, n in composite_shapes(request, request.option("embed_dim"), unequal=(2,)):
-        n = heads * math.ceil(n / heads)
-        query, key, value = rng.normal(size=(3, *lead, 5, n))
-        inputs = (query[:, 2:] if kind == "unequal" else query, key, value)
-        yield CaseInputs(kind, n, inputs, {"embed_dim": n, "num_heads": heads})
+    return {"embed_dim": range(heads, heads * LARGEST_TESTED, heads)} | equal_unless_wanted(request)
+
+
+def with_heads(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    for tagged in ATTENTION.finish(request, case):
+        yield tagged._replace(options={"num_heads": HEADS})
+
+
+ATTENTION = projected_attention("embed_dim")
+INPUTS = ATTENTION._replace(rules=size_rules, finish=with_heads)
 
 
 def in_torch(
@@ -54,18 +60,17 @@ SPEC = Spec(
     name="multihead_attention",
     docs=Docs(pytorch="`nn.MultiheadAttention(batch_first=True)`"),
     parameter_count=lambda options: 4 * max(options.embed_dim, options.num_heads) ** 2,
-    matrix_products=4,
-    many_launches=True,
-    examples=examples,
-    cases=cases,
-    sizes=None,
     placeholder_options=lambda options: {
         "num_heads": HEADS,
         "embed_dim": options.get("num_heads", HEADS),
     },
+    inputs=INPUTS,
     known_bugs=[*other_options("num_heads", 1, 2, 4, 8), *other_options("causal", True, False)],
-    torch=in_torch,
+    examples=examples,
+    many_launches=True,
+    peers=Peers(torch=in_torch),
     benchmark=Benchmark(
+        matrix_products=4,
         options=lambda shape: {"embed_dim": shape[-1], "num_heads": math.gcd(shape[-1], 4)},
         max_steps=128,
     ),

@@ -6,24 +6,30 @@ import numpy as np
 from refnet.core.checks import Shape
 from refnet.layers.quantile_loss import QuantileLoss
 from refnet.testing.cases.limits import check_elements
-from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.cases.rows import SOME_WIDTHS
+from refnet.testing.cases.patterns import MANY_ROWS
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs, Options
 from refnet.testing.conventions import KINK, Amendment, CandidateRun, any_subgradient
-from refnet.testing.spec import Benchmark, Docs, Example, Options, Spec
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec
 
 MAX_QUANTILES = 2**20  # in a benchmark, since the layer keeps them in a Python tuple
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    """A row holds the targets, so a case's width is the number of positions."""
-    count = len(request.option("quantiles"))
-    for kind, rng, x in request.rows("one-hot", "kink", "large-sum", widths=[*SOME_WIDTHS, 128]):
-        target = x[:, 0] if kind == "many-rows" else x[0]
-        request.check_fits(kind, *target.shape, count)
-        predictions = rng.normal(size=(*target.shape, count))
-        if kind == "kink":
-            predictions[..., 0] = target
-        yield CaseInputs(kind, x.shape[-1], (predictions, target))
+def with_predictions(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    """It is the targets that have been drawn, and that get the hard values."""
+    (target,), count = case.inputs, len(request.option("quantiles"))
+    request.check_fits(case.kind, *target.shape, count)
+    predictions = case.rng.normal(size=(*target.shape, count))
+    if case.kind == "kink":
+        predictions[..., 0] = target
+    yield case._replace(inputs=(predictions, target))
+
+
+INPUTS = Inputs(
+    "...",
+    ("one-hot", "kink", "large-sum"),
+    extra=lambda request: request.draw("many-rows", {"rows": MANY_ROWS}),
+    finish=with_predictions,
+)
 
 
 def kink_at_the_target(run: CandidateRun) -> Amendment | None:
@@ -45,11 +51,10 @@ def evenly_spaced_quantiles(shape: Shape) -> Options:
 SPEC = Spec(
     name="quantile_loss",
     docs=Docs(flops="3 a prediction"),
-    examples=lambda rows, cols: [Example("", [(2, rows, 3), (2, rows)])],
-    cases=cases,
+    inputs=INPUTS,
     conventions=[KINK._replace(amendment=kink_at_the_target)],
-    sizes=None,
-    torch=in_torch,
+    examples=lambda rows, cols: [Example("", [(2, rows, 3), (2, rows)])],
+    peers=Peers(torch=in_torch),
     benchmark=Benchmark(
         options=evenly_spaced_quantiles, fixed_inputs=lambda layer, shape: [shape[:-1]]
     ),

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.reduction import OPS, Reduction
-from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.cases.rows import LONG, MOST_ROWS
+from refnet.testing.cases.generator import MOST_PARTS
+from refnet.testing.cases.request import LARGEST, CaseInputs, CaseRequest, Inputs
 from refnet.testing.conventions import (
     DX,
     KINK,
@@ -20,8 +20,16 @@ from refnet.testing.conventions import (
 from refnet.testing.known_bugs import gives
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.reference import Reference
-from refnet.testing.sizes import ROWS_AND_WIDTH
-from refnet.testing.spec import Benchmark, Docs, Example, OnnxNode, Spec, UnsupportedNode
+from refnet.testing.spec import (
+    Benchmark,
+    Docs,
+    Example,
+    OnnxNode,
+    Outputs,
+    Peers,
+    Spec,
+    UnsupportedNode,
+)
 
 EXTREMES = ("min", "max")
 ONNX_OPERATORS = {
@@ -34,15 +42,21 @@ ONNX_OPERATORS = {
 }
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    kinds: tuple[str, ...] = ("one-hot", "nan", "constant")
-    if request.option("op") in EXTREMES:
-        kinds += ("spike", "negative", "positive", "ties")
-    else:
-        kinds += ("integers", "padding", "large-sum", "long-sum")
-    for kind, _, x in request.rows(*kinds):
-        for rows in _for_axes(x, request.option("axis"), request.option("end_axis"), kind):
-            yield CaseInputs(kind, x.shape[-1], (rows,))
+FOR_EXTREMES = ("spike", "negative", "positive", "offset", "ties")
+FOR_SUMS = ("integers", "padding", "large-sum", "long-sum")
+
+
+def along_the_axes(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    if case.kind not in (FOR_SUMS if request.option("op") in EXTREMES else FOR_EXTREMES):
+        (x,), axes = case.inputs, (request.option("axis"), request.option("end_axis"))
+        for part in _for_axes(x, *axes, case.kind):
+            rows = part.size // x.shape[-1]
+            yield case._replace(inputs=(part,), sizes=case.sizes | {"rows": rows})
+
+
+INPUTS = Inputs(
+    "... width", ("one-hot", "nan", "constant", *FOR_EXTREMES, *FOR_SUMS), finish=along_the_axes
+)
 
 
 def _for_axes(x: np.ndarray, first: int, last: int, kind: str) -> list[np.ndarray]:
@@ -59,10 +73,10 @@ def _for_axes(x: np.ndarray, first: int, last: int, kind: str) -> list[np.ndarra
         return [x if first > 0 and last == rank - 1 else np.moveaxis(x, (0, -1), (first - 1, last))]
     if kind == "sizes":
         # A longer sum, added term by term, may lose too much to rounding to be judged.
-        return [x] if x.size <= LONG else []
-    if kind in ("strided", "rank", "many-rows"):
+        return [x] if x.size <= LARGEST else []
+    if kind in ("strided", "rank", "many-rows", "second-call"):
         return [x]
-    return np.split(x, len(x))[: 1 if kind == "random" else MOST_ROWS]
+    return np.split(x, len(x))[: 1 if kind == "random" else MOST_PARTS]
 
 
 def extreme_of_the_numbers(run: CandidateRun) -> Amendment | None:
@@ -151,18 +165,15 @@ SPEC = Spec(
         caffe="`Reduction`",
         flops="1 an element; 2 for `asum`, `sumsq`",
     ),
-    examples=lambda rows, cols: [
-        *(Example(op, [(rows, cols)], {"op": op, "axis": 1, "coeff": -1.5}) for op in OPS),
-        Example("middle axis", [(2, rows, 5)], {"op": "max", "axis": 1, "end_axis": 1}),
-    ],
-    cases=cases,
+    inputs=INPUTS,
+    outputs=Outputs(
+        exact_on_integers=lambda layer: layer.op != "mean",  # a mean may divide before it adds
+    ),
     conventions=[
         NAN_SKIPPED._replace(amendment=extreme_of_the_numbers, all_or_none_of="nan"),
         Convention("ties", "tied extremes do not share the gradient equally", any_split_among_ties),
         KINK._replace(amendment=kink_of_abs),
     ],
-    exact_on_integers=lambda layer: layer.op != "mean",  # a mean may divide before it adds
-    sizes=ROWS_AND_WIDTH,
     known_bugs=[
         gives(
             "a running extreme that would start at 0, and not at an infinity.",
@@ -171,11 +182,17 @@ SPEC = Spec(
         gives("a sum that is accumulated in half precision.", sum_in_float16),
         gives("every tie taking the whole gradient.", whole_gradient_for_each_tie, tensor=DX),
     ],
-    torch=in_torch,
-    to_onnx=lambda layer: OnnxNode(
-        ONNX_OPERATORS[layer.op], {"keepdims": 0}, extra_inputs=[np.array([layer.axis])]
+    examples=lambda rows, cols: [
+        *(Example(op, [(rows, cols)], {"op": op, "axis": 1, "coeff": -1.5}) for op in OPS),
+        Example("middle axis", [(2, rows, 5)], {"op": "max", "axis": 1, "end_axis": 1}),
+    ],
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=lambda layer: OnnxNode(
+            ONNX_OPERATORS[layer.op], {"keepdims": 0}, extra_inputs=[np.array([layer.axis])]
+        ),
+        from_onnx={operator: partial(from_onnx, op) for op, operator in ONNX_OPERATORS.items()},
     ),
-    from_onnx={operator: partial(from_onnx, op) for op, operator in ONNX_OPERATORS.items()},
     benchmark=Benchmark(
         variants={op: {"op": op, "axis": 1} for op in OPS},
         backward_reads_input=lambda layer: layer.op not in ("sum", "mean"),

@@ -3,11 +3,9 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.rms_norm import RMSNorm
-from refnet.testing.cases.families import norm_cases
-from refnet.testing.operators.shared.norms import norm_bugs
+from refnet.testing.operators.shared.norms import NORM, norm_bugs
 from refnet.testing.operators.shared.statistics import one_for_each_row
-from refnet.testing.sizes import ROWS_AND_WIDTH
-from refnet.testing.spec import Docs, Example, OnnxNode, Spec
+from refnet.testing.spec import Docs, Example, OnnxNode, Outputs, Peers, Spec
 
 
 def in_torch(torch: Any, layer: RMSNorm, params: dict[str, Any], x: Any) -> Any:
@@ -24,12 +22,13 @@ SPEC = Spec(
     name="rms_norm",
     docs=Docs(pytorch="`nn.RMSNorm`, whose default `eps` differs", flops="4 an element"),
     parameter_count=lambda options: np.prod(options.normalized_shape),
-    examples=lambda rows, cols: [Example("", [(rows, cols)], {"normalized_shape": cols})],
-    cases=norm_cases,
-    sizes=ROWS_AND_WIDTH,
-    statistics={"rstd": one_for_each_row("rrms")},
+    inputs=NORM,
+    outputs=Outputs(statistics={"rstd": one_for_each_row("rrms")}),
     known_bugs=norm_bugs(subtracts_mean=False),
-    torch=in_torch,
-    to_onnx=lambda layer: OnnxNode("RMSNormalization", {"epsilon": layer.eps}),
-    from_onnx={"RMSNormalization": from_onnx},
+    examples=lambda rows, cols: [Example("", [(rows, cols)], {"normalized_shape": cols})],
+    peers=Peers(
+        torch=in_torch,
+        to_onnx=lambda layer: OnnxNode("RMSNormalization", {"epsilon": layer.eps}),
+        from_onnx={"RMSNormalization": from_onnx},
+    ),
 )

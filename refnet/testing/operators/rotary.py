@@ -4,27 +4,12 @@ from typing import Any
 import numpy as np
 
 from refnet._util.dtypes import as_dtype
-from refnet.core.checks import Shape
 from refnet.layers.rotary import RotaryEmbedding
-from refnet.testing.cases.request import CaseInputs, CaseRequest
-from refnet.testing.cases.rows import ordinary
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.known_bugs import KnownBug, gives, other_options
-from refnet.testing.sizes import LARGEST_TESTED, Size, SizeSpec
-from refnet.testing.spec import Benchmark, Docs, Example, Labels, Spec
+from refnet.testing.sizes import LARGEST_TESTED
+from refnet.testing.spec import Benchmark, Docs, Example, Labels, Peers, Spec
 
-AXES = ("batch", "heads", "time", "features")
-SIZES = SizeSpec(
-    {
-        "batch": Size(129),
-        "heads": Size(129),
-        "time": Size(4097),
-        "features": Size(1026, is_width=True),
-    },
-    measure=lambda case: dict(zip(AXES, case.inputs[0].shape, strict=True)),
-    max_work=200_000,
-    main_pair=("time", "features"),
-    implied_rules=lambda request: {"features": range(2, LARGEST_TESTED, 2)},
-)
 # Each is odd, and just past the whole numbers that bfloat16, float16, int16 or uint16 can hold.
 LATE_POSITIONS = [257, 2049, 32_769, 65_537]
 
@@ -35,30 +20,34 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("interleaved", [(2, 2, rows, 6), Labels((2, rows), 50)], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    def case(kind: str, shape: Shape, start: int = 0) -> CaseInputs:
-        sizes = request.fit(**dict(zip(AXES, shape, strict=True)))
-        batch, _, time, features = shape = tuple(sizes[axis] for axis in AXES)
-        request.check_fits(kind, *shape)
-        rng = request.rng(kind, shape, start)
-        positions = start + np.arange(time)
-        if kind == "positions" and not start:  # as when sequences are packed, or a tree is decoded
-            positions = rng.integers(100, size=time)
-        if kind == "own-positions":
-            positions = rng.integers(100, size=(batch, time))
-        return CaseInputs(kind, features, (ordinary(rng, shape), positions))
+def other_positions(request: CaseRequest) -> Iterator[CaseInputs]:
+    def at(case: CaseInputs, positions: np.ndarray) -> CaseInputs:
+        return case._replace(inputs=(*case.inputs, positions))
 
-    yield case("random", (1, 1, 2, 4))
-    for features in (2, 8, 64, 80, 128):
-        yield case("random", (2, 3, 9, features))
-        yield case("positions", (2, 3, 5, features))
-        yield case("own-positions", (2, 3, 5, features))
-        for start in LATE_POSITIONS:
-            yield case("late", (1, 2, 3, features), start)._replace(tags=("positions",))
-    yield case("positions", (2, 3, 1, 8), start=7)  # one step of decoding
-    yield case("strided", (2, 3, 5, 8))
-    for sizes in request.sweep():
-        yield case("sizes", tuple(sizes[axis] for axis in AXES))
+    widths = [{"features": n} for n in (2, 8, 64, 80, 128)]
+    # As when sequences are packed, or a tree is decoded. The last is one step of decoding.
+    for case in request.draw("positions", *widths, {"time": 1}):
+        yield at(case, case.rng.integers(1, 100, case.sizes["time"]))
+    for case in request.draw("own-positions", *widths):
+        yield at(case, case.rng.integers(100, size=(case.sizes["batch"], case.sizes["time"])))
+    for start in LATE_POSITIONS:
+        for case in request.draw("late", *widths, key=start):
+            yield at(case, start + np.arange(case.sizes["time"]))._replace(tags=("positions",))
+
+
+def from_zero(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    yield case._replace(inputs=(*case.inputs, np.arange(case.sizes["time"]))[:2])
+
+
+INPUTS = Inputs(
+    "batch heads time features",
+    without=["long-sum", "many-rows", "huge"],
+    largest={"batch": 129, "heads": 129, "time": 32_769, "features": 1026},
+    usual={"batch": 2, "heads": 3},
+    rules=lambda request: {"features": range(2, LARGEST_TESTED, 2)},
+    extra=other_positions,
+    finish=from_zero,
+)
 
 
 def rotated(layer: RotaryEmbedding, x: Any, angles: Any) -> Any:
@@ -144,10 +133,8 @@ def from_onnx(
 SPEC = Spec(
     name="rotary",
     docs=Docs(pytorch="transformers' `apply_rotary_pos_emb`", flops="3 an element"),
-    examples=examples,
-    cases=cases,
-    sizes=SIZES,
     targets=[1],
+    inputs=INPUTS,
     known_bugs=[
         *other_options("interleaved", True, False),
         *other_options("base", 1e4, 1e5, 5e5, 1e6),
@@ -169,8 +156,11 @@ SPEC = Spec(
             tensor="d input 0",
         ),
     ],
-    torch=in_torch,
-    from_onnx={"RotaryEmbedding": from_onnx},
+    examples=examples,
+    peers=Peers(
+        torch=in_torch,
+        from_onnx={"RotaryEmbedding": from_onnx},
+    ),
     benchmark=Benchmark(
         inputs=lambda layer, shape: [(*shape[:-1], shape[-1] + shape[-1] % 2)],  # whole pairs
         max_steps=512,

@@ -1,24 +1,13 @@
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from refnet.cpu.silu import silu_forward
 from refnet.layers.swiglu import SwiGLU
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import Inputs
 from refnet.testing.conventions import TAILS
 from refnet.testing.known_bugs import gives
-from refnet.testing.sizes import ROWS_AND_WIDTH
-from refnet.testing.spec import Benchmark, Docs, Example, Spec
-
-
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    """The gate gets the hard values. `up` is random, but in the "kink" cases it has zeros too."""
-    for kind, rng, gate in request.rows("tails", "kink", "overflow"):
-        up = np.roll(gate, 1) if kind == "kink" else rng.normal(size=gate.shape)
-        yield CaseInputs(kind, gate.shape[-1], (gate, up))
-        if kind == "overflow":
-            yield CaseInputs(kind, gate.shape[-1], (-gate, up))
+from refnet.testing.spec import Benchmark, Docs, Example, Peers, Spec
 
 
 def sigmoid(x: Any) -> Any:
@@ -33,9 +22,7 @@ def from_onnx(device: str, gate: Any, up: Any, alpha: float = 1.0) -> Any:
 SPEC = Spec(
     name="swiglu",
     docs=Docs(pytorch="`F.silu(gate) * up`", flops="5 an output"),
-    examples=lambda rows, cols: [Example("", [(2, rows, 5), (2, rows, 5)])],
-    cases=cases,
-    sizes=ROWS_AND_WIDTH,
+    inputs=Inputs("... width, ... width", ("tails", "kink", "overflow", "negative")),
     conventions=[TAILS],
     known_bugs=[
         gives(
@@ -52,7 +39,10 @@ SPEC = Spec(
             tensor="d input 0",
         ),
     ],
-    torch=lambda torch, layer, params, gate, up: torch.nn.functional.silu(gate) * up,
-    from_onnx={"SwiGLU": from_onnx},
+    examples=lambda rows, cols: [Example("", [(2, rows, 5), (2, rows, 5)])],
+    peers=Peers(
+        torch=lambda torch, layer, params, gate, up: torch.nn.functional.silu(gate) * up,
+        from_onnx={"SwiGLU": from_onnx},
+    ),
     benchmark=Benchmark(inputs=lambda layer, shape: [shape, shape]),
 )

@@ -3,9 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from refnet.testing.cases.families import composite_shapes
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.operators import variable_selection
+from refnet.testing.operators.shared.rows import wide_enough
 from refnet.testing.spec import Docs, Example, Labels, Spec
 
 HISTORY = 4  # time steps, in the cases
@@ -28,33 +28,43 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("no static", inputs, {"width": 8, **variables, "heads": 2})
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+def all_groups(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """All six inputs are passed, with None for the groups that the options leave out."""
-    horizon = request.option("horizon") or 2
+    batch, horizon = case.sizes["batch"], request.option("horizon") or 2
     times = {"past": (HISTORY,), "future": (horizon,), "static": ()}
     chosen = any(name.startswith(("past", "future")) for name in request.options)
     groups = {} if chosen else {"past_numeric": 2, "future_numeric": 1}
-    for kind, rng, (batch,), n in composite_shapes(request, request.option("width")):
-        request.check_fits(kind, batch, request.option("heads"), horizon, HISTORY + horizon)
-        inputs: list[np.ndarray | None] = []
-        for group, time in times.items():
-            numeric = groups.get(f"{group}_numeric", request.option(f"{group}_numeric"))
-            classes = request.option(f"{group}_categorical")
-            inputs.append(rng.normal(size=(batch, *time, numeric)) if numeric else None)
-            inputs.append(
-                rng.integers(classes, size=(batch, *time, len(classes))) if classes else None
-            )
-        yield CaseInputs(kind, n, tuple(inputs), {"width": n, **groups})
+    request.check_fits(case.kind, batch, request.option("heads"), horizon, HISTORY + horizon)
+    inputs: list[np.ndarray | None] = []
+    for group, time in times.items():
+        numeric = groups.get(f"{group}_numeric", request.option(f"{group}_numeric"))
+        classes = request.option(f"{group}_categorical")
+        inputs.append(case.rng.normal(size=(batch, *time, numeric)) if numeric else None)
+        inputs.append(
+            case.rng.integers(classes, size=(batch, *time, len(classes))) if classes else None
+        )
+    yield case._replace(inputs=tuple(inputs), options=groups)
 
+
+INPUTS = Inputs(
+    "",
+    without=["long-sum", "many-rows"],
+    largest={"batch": 4, "width": 33},
+    usual={"batch": 2, "width": 8},
+    widths=["width"],
+    options={"width": "width"},
+    rules=wide_enough,
+    work=lambda sizes, budget: 580_000,
+    finish=all_groups,
+)
 
 SPEC = Spec(
     name="tft",
     docs=Docs(pytorch="`tft-torch`'s", remark=" and the keywords in [forecasting](forecasting.md)"),
     parameter_count=parameter_count,
-    many_launches=True,
+    placeholder_options=lambda options: {"future_numeric": 1},
+    inputs=INPUTS,
     examples=examples,
-    cases=cases,
-    placeholder_options={"future_numeric": 1},
-    sizes=None,
+    many_launches=True,
     benchmark=None,
 )

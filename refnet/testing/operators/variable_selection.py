@@ -1,7 +1,9 @@
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
-from refnet.testing.cases.families import composite_shapes
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.operators.shared.rows import wide_enough
+from refnet.testing.sizes import Rule
 from refnet.testing.spec import Docs, Example, Spec
 
 
@@ -16,15 +18,28 @@ def examples(rows: int, cols: int) -> Iterator[Example]:
     yield Example("context", [(2, 5, 3, 4), (2, 2)], options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    variables, context_dim = request.option("variables") or 3, request.option("context_dim")
-    for kind, rng, lead, n in composite_shapes(request, request.option("features"), rank=(2, 3)):
-        inputs = [rng.normal(size=(*lead, variables, n))]
-        if context_dim:
-            request.check_fits(kind, *lead, context_dim)
-            inputs.append(rng.normal(size=(lead[0], context_dim)))
-        yield CaseInputs(kind, n, tuple(inputs), {"variables": variables, "features": n})
+def with_context(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    (x,), context_dim = case.inputs, request.option("context_dim")
+    request.check_fits(case.kind, len(x), context_dim or 0)
+    context = [case.rng.normal(size=(len(x), context_dim))] if context_dim else []
+    yield case._replace(inputs=(x, *context))
 
+
+def size_rules(request: CaseRequest) -> Mapping[str, Rule]:
+    """Each variable has parameters of its own, so every case has the same number of them."""
+    return wide_enough(request) | {"variables": request.option("variables") or 3}
+
+
+INPUTS = Inputs(
+    "... variables features",
+    without=["long-sum", "many-rows", "huge"],
+    largest={"rows": 65, "features": 33},
+    widths=["features"],
+    options={"variables": "variables", "features": "features"},
+    rules=size_rules,
+    work=lambda sizes, budget: 400_000 + 50 * math.prod(sizes.values()),
+    finish=with_context,
+)
 
 SPEC = Spec(
     name="variable_selection",
@@ -32,9 +47,8 @@ SPEC = Spec(
     parameter_count=lambda options: parameter_count(
         options.variables, options.features, options.context_dim
     ),
-    many_launches=True,
+    inputs=INPUTS,
     examples=examples,
-    cases=cases,
-    sizes=None,
+    many_launches=True,
     benchmark=None,
 )

@@ -1,32 +1,35 @@
 """Calling someone's functions on a case. What they do wrong is recorded, and never raised."""
 
+import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from refnet._util.dlpack import is_torch_tensor
 from refnet.testing.cases.case import Case
 from refnet.testing.numerics.passes import (
     BACKWARD,
     FORWARD,
     Results,
     input_gradient,
-    map_outputs,
     named_outputs,
     param_gradient,
 )
-from refnet.testing.numerics.tensors import to_host, to_torch
-from refnet.testing.operators import spec_named
+from refnet.testing.numerics.tensors import is_array, to_host, to_torch
+from refnet.testing.operators import spec_of
 from refnet.testing.verdicts import masks
-from refnet.testing.verdicts.comparison import KERNEL_FAULT, Comparison, failure
+from refnet.testing.verdicts.comparison import Cause, Comparison, failure
 from refnet.testing.verdicts.outputs import split_outputs, with_updated_arguments
 
 FRAMEWORKS = ("numpy", "torch")
 
 Function = Callable[..., Any]
+# The arrays that have been handed to the candidate, by their role and their position.
+Buffers = dict[tuple[str, int], Any]
 
 
 class _RaisedByCandidate(Exception):
@@ -42,15 +45,17 @@ class CandidateResults:
 
 @dataclass(frozen=True)
 class Candidate:
-    forward: Function
+    forward: Function | None  # None if the backward pass is checked alone
     backward: Function | None
     framework: str
     device: Any
 
     def __post_init__(self) -> None:
         for name, function in ((FORWARD, self.forward), (BACKWARD, self.backward)):
-            if not callable(function) and (name, function) != (BACKWARD, None):
+            if not callable(function) and function is not None:
                 raise TypeError(f"{name} is {function!r}; expected a function")
+        if self.forward is None and self.backward is None:
+            raise TypeError("forward is None; expected a function, unless there is a backward")
         if self.framework not in FRAMEWORKS:
             raise ValueError(f"framework is {self.framework!r}; expected 'numpy' or 'torch'")
         if self.framework == "torch":
@@ -61,15 +66,38 @@ class Candidate:
         elif self.device is not None:
             raise ValueError(f"device is {self.device!r}; expected None, or framework='torch'")
 
+    def takes(self, count: int) -> bool:
+        """Whether it can be called with this many arguments, beside dy."""
+        function, count = (
+            (self.forward, count) if self.forward is not None else (self.backward, count + 1)
+        )
+        try:  # A PyTorch module takes anything, and passes it on to its `forward`.
+            inspect.signature(getattr(function, "forward", function)).bind(*range(count))  # type: ignore[arg-type]
+        except TypeError:
+            return False
+        except ValueError:
+            pass  # A compiled function may have no signature.
+        return True
+
     def run(self, case: Case) -> CandidateResults:
         """Raises MemoryError if refnet runs out of memory, which is no fault of the candidate."""
+        buffers: Buffers = {}
+        if case.earlier and (found := self._run(case.earlier, buffers)).faults:
+            return found
+        return self._run(case, buffers)
+
+    def _run(self, case: Case, buffers: Buffers) -> CandidateResults:
         found, step = CandidateResults(), FORWARD
         try:
             with np.errstate(all="ignore"):
-                y, arguments = self._go_forward(case, found)
+                y, arguments = (
+                    self._go_forward(case, buffers, found)
+                    if self.forward is not None
+                    else (None, [])
+                )
                 step = BACKWARD
                 if case.dy is not None:
-                    self._go_backward(case, y, arguments, found)
+                    self._go_backward(case, buffers, y, arguments, found)
         except _RaisedByCandidate as wrapper:
             found.faults.append(_raised(step, wrapper.args[0]))
         except Exception as error:
@@ -81,14 +109,20 @@ class Candidate:
             found.faults.append(_raised(step, error))  # such as a result that is no array
         return found
 
-    def _go_forward(self, case: Case, found: CandidateResults) -> tuple[Any, list[Any]]:
+    def _go_forward(
+        self, case: Case, buffers: Buffers, found: CandidateResults
+    ) -> tuple[Any, list[Any]]:
+        assert self.forward is not None
         traced = self.framework == "torch" and self.backward is None and case.dy is not None
-        arguments = [self._given(x, traced) for x in case.arguments]
+        arguments = self._placed(buffers, FORWARD, case.arguments)
+        for x in arguments if traced else ():
+            if is_torch_tensor(x):
+                x.requires_grad_(x.is_floating_point() and x.itemsize > 1)
         y = _call(self.forward, *arguments, **_seed(case))
         y = tuple(y) if isinstance(y, list) and isinstance(case.dy, tuple) else y
-        spec = spec_named(case.layer)
-        if updated := spec.in_place(*arguments):
-            y = with_updated_arguments(updated, case.outputs, y)
+        spec = spec_of(case.layer)
+        if spec.outputs.in_place:
+            y = with_updated_arguments(spec.outputs.in_place(*arguments), case.outputs, y)
         outputs, parts = split_outputs(spec, case.outputs, y)
         for name, output in parts.items():
             _keep(name, output, case, found)
@@ -100,15 +134,22 @@ class Candidate:
                 _keep(name, again, case, found)
         return outputs, arguments
 
-    def _go_backward(self, case: Case, y: Any, traced: list[Any], found: CandidateResults) -> None:
-        dy = map_outputs(lambda part: self._given(case.laid_out(part)), case.dy)
+    def _go_backward(
+        self, case: Case, buffers: Buffers, y: Any, traced: list[Any], found: CandidateResults
+    ) -> None:
+        parts = self._placed(
+            buffers, "dy", list(map(case.laid_out, named_outputs(case.dy).values()))
+        )
+        dy = tuple(parts) if isinstance(case.dy, tuple) else parts[0]
         if self.backward is not None:
-            arguments = list(map(self._given, case.arguments))
+            arguments = self._placed(buffers, BACKWARD, case.arguments)
             gradients = _call(self.backward, dy, *arguments, **_seed(case))
         else:
             arguments, parts = traced, _with_gradients(y, dy)
             if not parts or not all(getattr(part, "requires_grad", False) for part, _ in parts):
                 return
+            if not any(getattr(x, "requires_grad", False) for x in traced):
+                return  # The graph leads only to weights that the candidate holds itself.
             if found.faults or any(part.shape != dpart.shape for part, dpart in parts):
                 return  # autograd would only raise, and hide the cause
             gradients = _call(_autograd, parts, traced)
@@ -127,11 +168,21 @@ class Candidate:
             if gradient is not None:
                 _keep(name, gradient, case, found)
 
-    def _given(self, x: Any, traced: bool = False) -> Any:
-        if self.framework == "numpy" or not isinstance(x, np.ndarray):
-            return x
-        tensor = to_torch(x, self.device)
-        return tensor.requires_grad_(traced and tensor.is_floating_point())
+    def _placed(self, buffers: Buffers, role: str, arrays: Sequence[Any]) -> list[Any]:
+        """The arrays for one call. They are written into those of the call before, if any."""
+        for position, x in enumerate(map(self._given, arrays)):
+            old: Any = buffers.setdefault((role, position), x)
+            if old is x or not is_array(x):
+                buffers[role, position] = x
+            elif is_torch_tensor(old):
+                old.detach().copy_(x)
+            else:
+                old[...] = x
+        return [buffers[role, position] for position in range(len(arrays))]
+
+    def _given(self, x: Any) -> Any:
+        is_for_torch = self.framework == "torch" and isinstance(x, np.ndarray)
+        return to_torch(x, self.device) if is_for_torch else x
 
 
 def _call(function: Function, /, *arguments: Any, **options: Any) -> Any:
@@ -143,13 +194,16 @@ def _call(function: Function, /, *arguments: Any, **options: Any) -> Any:
 
 def _raised(step: str, error: BaseException) -> Comparison:
     if type(error).__name__ == "KernelError":  # by name, so as not to import the emulator
-        return failure(step, f"{KERNEL_FAULT}{error}")  # which gives the kernel's own line
+        return failure(
+            step, f"raised KernelError: {error}", Cause.KERNEL_FAULT
+        )  # with its own line
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
-    return failure(step, f"raised {type(error).__name__}: {error} ({place})")
+    cause = Cause.OUT_OF_MEMORY if _is_out_of_memory(error) else Cause.RAISED
+    return failure(step, f"raised {type(error).__name__}: {error} ({place})", cause)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     """PyTorch and CuPy have their own class for a GPU, and PyTorch a RuntimeError for the host."""
     on_a_gpu = type(error).__name__ == "OutOfMemoryError"
     return isinstance(error, MemoryError) or on_a_gpu or "can't allocate memory" in str(error)
@@ -173,7 +227,8 @@ def _keep(name: str, result: Any, case: Case, found: CandidateResults) -> None:
 def _check_unchanged(step: str, arguments: list[Any], case: Case, found: CandidateResults) -> None:
     names = [*(f"input {i}" for i in range(len(case.inputs))), *case.params]
     originals = [*case.inputs, *case.params.values()]
-    updated = spec_named(case.layer).in_place(*arguments).values()
+    in_place = spec_of(case.layer).outputs.in_place
+    updated = in_place(*arguments).values() if in_place else ()
     may_change = {id(x) for part in updated for x in named_outputs(part).values()}
     for name, argument, original in zip(names, arguments, originals, strict=True):
         if id(argument) not in may_change and not _same_bits([argument], [original]):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, StrEnum, auto
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +16,31 @@ from refnet.testing.numerics.reference import Expected
 
 CHUNK = 2**16  # elements at a time, so that comparing takes no memory to speak of
 TOO_WIDE = "has so wide a tolerance that zeros would pass, so this proves little"
-KERNEL_FAULT = "raised KernelError: "  # how a problem starts if the emulator stopped the kernel
+
+
+class Verdict(StrEnum):
+    """The worst comes first. Each is equal to its word."""
+
+    FAILED = "FAILED"
+    INCONCLUSIVE = "inconclusive"
+    CONVENTION = "convention"  # of a case that passes once a convention is allowed for
+    OK = "ok"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=list(Verdict).index, default=Verdict.OK)
+
+
+class Cause(Enum):
+    """The kinds of problem that are treated in a way of their own."""
+
+    RAISED = auto()  # The candidate raised an exception.
+    OUT_OF_MEMORY = auto()  # That exception was for want of memory.
+    KERNEL_FAULT = auto()  # The emulator stopped its kernel, as for a race.
+    TOO_WIDE = auto()  # The tolerance is so wide that zeros would pass.
 
 
 @dataclass(frozen=True)
@@ -31,16 +56,19 @@ class Comparison:
     expected: float = 0.0
     problem: str = ""  # what kept the tensor from being compared, or a caution about the result
     conclusive: bool = True  # False if the tolerance is too wide for a pass to count
+    cause: Cause | None = None
 
     @property
     def ok(self) -> bool:
         """Whether the verdict is "ok". An inconclusive comparison is not."""
-        return self.verdict == "ok"
+        return self.verdict is Verdict.OK
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         """One of "ok", "FAILED" and "inconclusive"."""
-        return "FAILED" if self.ratio > 1 else "ok" if self.conclusive else "inconclusive"
+        if self.ratio > 1:
+            return Verdict.FAILED
+        return Verdict.OK if self.conclusive else Verdict.INCONCLUSIVE
 
     def __str__(self) -> str:
         if self.index is None:
@@ -53,8 +81,8 @@ class Comparison:
 Comparisons = tuple[Comparison, ...]
 
 
-def failure(name: str, problem: str) -> Comparison:
-    return Comparison(name, np.inf, problem=problem)
+def failure(name: str, problem: str, cause: Cause | None = None) -> Comparison:
+    return Comparison(name, np.inf, problem=problem, cause=cause)
 
 
 def judge(name: str, got: ArrayLike, expected: Expected) -> Comparison:
@@ -69,7 +97,7 @@ def judge(name: str, got: ArrayLike, expected: Expected) -> Comparison:
     # If zeros would fail at the worst element, there is no need to look at the others.
     excludes_zero = worst.allowed < abs(worst.expected)
     if not excludes_zero and _zeros_would_pass(expected, np.asarray(got).dtype):
-        return replace(worst, problem=TOO_WIDE)
+        return replace(worst, problem=TOO_WIDE, cause=Cause.TOO_WIDE)
     return worst
 
 
@@ -91,13 +119,13 @@ def with_useless_tolerances_marked(runs: Sequence[Comparisons]) -> list[Comparis
     single run, if it is the small difference of large terms.
     """
     seen = Counter(c.name for run in runs for c in run)
-    wide = Counter(c.name for run in runs for c in run if c.problem == TOO_WIDE)
+    wide = Counter(c.name for run in runs for c in run if c.cause is Cause.TOO_WIDE)
     useless = {name for name in wide if wide[name] > seen[name] / 2}
     if len(runs) == 1 and any(is_gradient(name) and name not in useless for name in seen):
         useless = {name for name in useless if not is_gradient(name)}
     return [
         tuple(
-            replace(c, conclusive=False) if c.name in useless and c.problem == TOO_WIDE else c
+            replace(c, conclusive=False) if c.name in useless and c.cause is Cause.TOO_WIDE else c
             for c in run
         )
         for run in runs

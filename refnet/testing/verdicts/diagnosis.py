@@ -1,15 +1,18 @@
 """A report's hints: the cause, if a test of it holds, and where the errors lie."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from refnet._util.progress import with_progress_bar
 from refnet.testing.cases.kinds import KINDS, OPTIONAL, ORDINARY
 from refnet.testing.known_bugs import GENERAL_BUGS, KnownBug, WrongResult
-from refnet.testing.numerics.distances import ratios
 from refnet.testing.numerics.passes import is_gradient
-from refnet.testing.operators import spec_named
+from refnet.testing.numerics.precision import Precision
+from refnet.testing.operators import spec_of
+from refnet.testing.verdicts.comparison import Cause, Verdict
+from refnet.testing.verdicts.expected import NoFormula
 from refnet.testing.verdicts.location import among_the_sizes
 from refnet.testing.verdicts.outcomes import Outcome
 
@@ -19,22 +22,37 @@ SAMPLE = 12  # each known bug is tested on this many failures
 MOST = 0.8  # the share of those that it must explain
 
 
-def hints_for(outcomes: Outcomes) -> list[str]:
-    failed = sorted((o for o in outcomes if o.verdict == "FAILED"), key=lambda o: o.case.size)
+class Diagnosis(NamedTuple):
+    hints: list[str]
+    right_for: Precision | None = None  # a narrower arithmetic, by which nothing would fail
+
+
+def diagnose(outcomes: Outcomes) -> Diagnosis:
+    failed = sorted((o for o in outcomes if o.verdict is Verdict.FAILED), key=lambda o: o.case.size)
     if not failed:
-        return []
-    if all("MemoryError" in outcome.worst.problem for outcome in failed):
-        return ["It fails only by running out of memory, so its arithmetic may well be right."]
-    passed = [outcome for outcome in outcomes if outcome.verdict != "FAILED"]
+        return Diagnosis([])
+    if all(outcome.worst.cause is Cause.OUT_OF_MEMORY for outcome in failed):
+        hint = "It fails only by running out of memory, so its arithmetic may well be right."
+        return Diagnosis([hint])
+    passed = [outcome for outcome in outcomes if outcome.verdict is not Verdict.FAILED]
     with np.errstate(all="ignore"):
         cause = _cause([outcome for outcome in failed if not outcome.is_kernel_fault])
+        if not cause and (narrower := _narrower_that_passes(failed)):
+            name = narrower.compute_name
+            hint = f"The errors are of the size that {name} arithmetic makes, and it passes with "
+            return Diagnosis(
+                [hint + f'compute="{name}". If that is by design, state it.'], narrower
+            )
     place = _limitation(failed, passed) or _by_kind(failed, passed) or _by_size(failed, passed)
     hints = [cause, place, "" if cause else _by_element(failed)]
 
-    wrong = dict.fromkeys(c.name for o in failed for c in o.comparisons if c.verdict == "FAILED")
-    if all(map(is_gradient, wrong)):
+    wrong = dict.fromkeys(
+        c.name for o in failed for c in o.comparisons if c.verdict is Verdict.FAILED
+    )
+    went_forward = not all(is_gradient(c.name) for o in outcomes for c in o.comparisons)
+    if went_forward and all(map(is_gradient, wrong)):
         hints.append(f"The forward pass is right: what fails is {', '.join(wrong)}.")
-    return list(filter(None, hints))
+    return Diagnosis(list(filter(None, hints)))
 
 
 # Causes
@@ -48,8 +66,8 @@ def _cause(failed: Outcomes) -> str:
     if not results or len(results) < len(failed) / 4:
         return ""
     sample = results[:: -(-len(results) // SAMPLE)]
-    spec = spec_named(sample[0].case.layer)
-    general = [*GENERAL_BUGS, *_factor(sample[-1]), *_narrower(sample[0])]
+    spec = spec_of(sample[0].case.layer)
+    general = [*GENERAL_BUGS, *_factor(sample[-1])]
     return _best_hint(spec.known_bugs, sample) or _best_hint(general, sample)
 
 
@@ -89,35 +107,23 @@ def _factor(example: WrongResult) -> Iterator[KnownBug]:
         yield KnownBug(f"The result is {factor:.6g} times the right one: {question}", explains)
 
 
-def _narrower(example: WrongResult) -> Iterator[KnownBug]:
-    """The arithmetic that people use for this storage type without saying so.
-
-    In a composite its tolerances grow so wide that they would explain any small fault.
-    """
-    stated = example.precision
-    if stated.compute.itemsize == 2 or stated.tf32 or example.layer._tree().layers:
-        return
-    if stated.storage.itemsize == 2:
-        narrower = replace(stated, compute=stated.storage)
-    else:
-        narrower = replace(stated, compute=np.dtype("float32"), tf32=stated.compute == np.float32)
-
-    # TF32 uses up to a third of its tolerance. A stray rounding to bfloat16 often fits in the rest.
-    most = 0.5 if narrower.tf32 else 1
-
-    def explains(failed: WrongResult) -> bool:
-        value, allowed, *_ = failed.reference_for(failed.case, narrower)
-        used = ratios(failed.result, value, allowed)
-        # A large error is not explained by a tolerance that is larger still.
-        is_small = np.abs(failed.got - value).max() < 0.05 * np.abs(value).max()
-        return bool(is_small and 0.02 < used.max() <= most)
-
-    name = narrower.compute_name
-    yield KnownBug(
-        f"The errors are of the size that {name} arithmetic makes. If that is by design, state it: "
-        f'compute="{name}".',
-        explains,
-    )
+def _narrower_that_passes(failed: Outcomes) -> Precision | None:
+    """Judge the failures again, by the arithmetic that people use without saying so."""
+    example = next((outcome.wrong_result for outcome in failed if outcome.wrong_result), None)
+    narrower = example.precision.narrower if example and not example.expected.is_stated else None
+    # In a composite those tolerances grow so wide that they would explain any small fault.
+    if narrower is None or not example or example.layer._tree().layers:
+        return None
+    too_wide = 0
+    for outcome in with_progress_bar(failed, f"trying compute={narrower.compute_name}"):
+        try:
+            again = outcome.judge_by(narrower) if outcome.judge_by else outcome
+        except NoFormula:
+            return None
+        if again.verdict is Verdict.FAILED:
+            return None
+        too_wide += again.proves_little
+    return narrower if too_wide <= len(failed) / 2 else None
 
 
 # Places
@@ -128,7 +134,7 @@ def _all_raise(failed: Outcomes) -> bool:
 
     So are races and stray accesses, which a GPU would not have refused.
     """
-    return all(o.worst.problem.startswith("raised") and not o.is_kernel_fault for o in failed)
+    return all(outcome.worst.cause in (Cause.RAISED, Cause.OUT_OF_MEMORY) for outcome in failed)
 
 
 def _limitation(failed: Outcomes, passed: Outcomes) -> str:

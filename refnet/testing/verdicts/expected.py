@@ -5,11 +5,21 @@ from typing import Any
 
 from refnet.core.layer import Layer
 from refnet.testing.cases.case import Case
-from refnet.testing.numerics.passes import earlier_tied_names, param_gradient
+from refnet.testing.numerics.passes import param_gradient
 from refnet.testing.numerics.precision import Precision
-from refnet.testing.numerics.reference import Reference, reference, reference_within
-from refnet.testing.operators import is_op, spec_named, spec_of
+from refnet.testing.numerics.reference import (
+    Reference,
+    Wanted,
+    reference,
+    reference_within,
+    without_the_undefined,
+)
+from refnet.testing.operators import spec_of
 from refnet.testing.verdicts import masks
+
+
+class NoFormula(ValueError):
+    """The reference cannot be computed again, since all that is left of the layer is an export."""
 
 
 def expected_of_layer(
@@ -21,25 +31,23 @@ def expected_of_layer(
     outputs: Sequence[str] = (),
     rtol: float | None = None,
     atol: float | None = None,
-    absolute_tails: bool = False,
-    accurate_logs: bool = False,
     **options: Any,
 ) -> Reference:
-    """The tolerances are computed, unless `rtol` or `atol` is given. `options` are for forward."""
-    spec = spec_of(layer)
-    options |= {"outputs": outputs, "statistics": spec.statistics, "is_op": is_op(layer)}
-    if rtol is not None or atol is not None:
-        return reference_within(rtol, atol, layer, inputs, dy, **options)
-    return reference(
-        layer,
-        inputs,
-        dy,
-        precision,
-        exact_on_integers=spec.exact_on_integers(layer),
-        absolute_tails=absolute_tails,
-        accurate_logs=accurate_logs,
-        **options,
-    )
+    """The tolerances are computed, unless `rtol` or `atol` is given.
+
+    `outputs` names the statistics and the buffers to add. `options` are for `reference`.
+    """
+    described = spec_of(layer).outputs
+    statistics = {name: f for name, f in described.statistics.items() if name in outputs}
+    wanted = Wanted(statistics, outputs, described.dtypes)
+    if rtol is None and atol is None:
+        is_exact = described.exact_on_integers(layer)
+        found = reference(
+            layer, inputs, dy, precision, wanted, exact_on_integers=is_exact, **options
+        )
+    else:
+        found = reference_within(rtol, atol, layer, inputs, dy, wanted, **options)
+    return without_the_undefined(found, inputs) if described.nan_is_undefined else found
 
 
 def expected_of_case(
@@ -47,11 +55,11 @@ def expected_of_case(
 ) -> Reference:
     """`options` are those of `expected_of_layer`."""
     dy = case.dy if backward else None
-    if spec_named(case.layer).draws_mask:
+    if case.seed is not None:
         return masks.expected_if_kept(case, dy, precision)
     layer = case.build()
     expected = expected_of_layer(
         layer, case.inputs, dy, precision, outputs=case.outputs, **case.mode, **options
     )
-    not_given = set(map(param_gradient, earlier_tied_names(layer)))
+    not_given = {param_gradient(name) for name in layer.params if name not in case.params}
     return {name: result for name, result in expected.items() if name not in not_given}

@@ -99,14 +99,16 @@ def _described(case: Case, precision: Precision) -> tuple[dict[str, Any], dict[s
 
     def result(name: str, expected: Expected) -> dict[str, Any]:
         is_integer = not is_float(expected.value)
-        overflowed = np.isinf(rounded(expected.value, precision.storage)) & (not is_integer)
+        dtype = expected.dtype or (np.dtype(np.int64) if is_integer else precision.storage)
+        overflowed = np.isinf(rounded(expected.value, dtype))
         overflowed &= np.isfinite(expected.allowed)
         value = np.where(overflowed, np.copysign(np.inf, expected.value), expected.value)
         return {
             "name": name,
             "stem": _stem(name),
             "shape": value.shape,
-            "dtype": "int64" if is_integer else precision.storage.name,
+            "dtype": dtype.name,
+            **({"exact_dtype": True} if expected.dtype is not None else {}),
             "expected": file(f"expected {name}", value)["file"],
             "allowed": file(f"allowed {name}", np.where(overflowed, 0, expected.allowed))["file"],
             "inconclusive": expected.inconclusive,

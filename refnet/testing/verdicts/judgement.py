@@ -10,20 +10,16 @@ import numpy as np
 from refnet.core.layer import Layer
 from refnet.testing.conventions import Amendment, CandidateRun, Convention
 from refnet.testing.numerics.reference import Reference
-from refnet.testing.operators import all_specs, optimizer_specs, spec_of
-from refnet.testing.verdicts.comparison import Comparison
-
-
-def differences() -> dict[str, str]:
-    """What each convention in any spec means, by its name."""
-    specs = (all_specs() | optimizer_specs()).values()
-    return {c.name: c.difference for spec in specs for c in spec.conventions}
+from refnet.testing.operators import spec_of
+from refnet.testing.verdicts.comparison import Comparison, Verdict
 
 
 class Judgement(NamedTuple):
     """How a run's results compare with the reference."""
 
-    conventions: tuple[str, ...]  # the fewest under which they pass; none if that does not help
+    conventions: tuple[
+        Convention, ...
+    ]  # the fewest under which they pass; none if that does not help
     strict: tuple[Comparison, ...]  # these fail if a convention is needed
     lenient: tuple[Comparison, ...]  # these pass if a convention helps
     expected: Reference  # by which `lenient` was judged
@@ -38,30 +34,32 @@ def judge_with_conventions(
     """
     wanted = expected
     strict = amended = judge(expected)
-    if all(comparison.verdict != "FAILED" for comparison in strict):
+    if all(comparison.verdict is not Verdict.FAILED for comparison in strict):
         return Judgement((), strict, strict, expected)
     with np.errstate(all="ignore"):
         amendments = _amendments_for(run)
         for count in range(1, len(amendments) + 1):
-            for names in combinations(amendments, count):
+            for chosen in combinations(amendments, count):
                 wanted = expected
-                for name in names:
-                    wanted = amendments[name](wanted)
+                for convention in chosen:
+                    wanted = amendments[convention](wanted)
                 amended = judge(wanted)
                 if all(comparison.ok for comparison in amended):
                     # A convention may accept zeros on purpose, so that is nothing to point out.
-                    lenient = tuple(replace(comparison, problem="") for comparison in amended)
-                    return Judgement(names, strict, lenient, wanted)
+                    lenient = tuple(
+                        replace(comparison, problem="", cause=None) for comparison in amended
+                    )
+                    return Judgement(chosen, strict, lenient, wanted)
     return Judgement((), amended, amended, wanted)
 
 
-def _amendments_for(run: CandidateRun) -> dict[str, Amendment]:
+def _amendments_for(run: CandidateRun) -> dict[Convention, Amendment]:
     own = spec_of(run.layer).conventions
     # These come first, because TAILS replaces every tolerance and would undo an earlier amendment.
     shared = [c for c in _conventions_within(run.layer) if c.reaches_composites]
     conventions = {convention.name: convention for convention in (*shared, *own)}
-    amendments = {name: convention.amendment(run) for name, convention in conventions.items()}
-    return {name: amend for name, amend in amendments.items() if amend is not None}
+    amendments = {c: c.amendment(run) for c in conventions.values()}
+    return {c: amend for c, amend in amendments.items() if amend is not None}
 
 
 def _conventions_within(layer: Layer) -> Iterator[Convention]:

@@ -3,21 +3,23 @@
 import math
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 
 from refnet._util.tables import Table
 from refnet.testing.cases.case import Case
-from refnet.testing.numerics.passes import is_gradient, named_outputs
+from refnet.testing.conventions import Convention
+from refnet.testing.numerics.passes import BACKWARD, FORWARD, is_gradient, named_outputs
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.operators import is_op
-from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison
-from refnet.testing.verdicts.diagnosis import hints_for
-from refnet.testing.verdicts.judgement import differences
-from refnet.testing.verdicts.outcomes import Outcome
+from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison, Verdict, worst_verdict
+from refnet.testing.verdicts.diagnosis import Diagnosis, diagnose
+from refnet.testing.verdicts.outcomes import Outcome, with_consistent_conventions
 from refnet.testing.verdicts.report import Report
 
 # A failing case of up to this many elements is printed in full, and a larger one as a call.
@@ -30,41 +32,76 @@ MOST_FAULTS = 5
 class OracleReport(Report):
     outcomes: tuple[Outcome, ...]
     strict: bool
+    blind_spots: tuple[str, ...] = ()  # what no case could show, and what to change so that one can
 
     @classmethod
-    def of(cls, outcomes: tuple[Outcome, ...], precision: Precision, strict: bool) -> Self:
+    def of(
+        cls,
+        outcomes: Sequence[Outcome],
+        precision: Precision,
+        strict: bool,
+        blind_spots: Iterable[str] = (),
+    ) -> Self:
+        outcomes = with_consistent_conventions(list(outcomes))
         comparisons = tuple(
             replace(comparison, name=f"{outcome.case.name}: {comparison.name}")
             for outcome in outcomes
-            if strict or not outcome.conventions
+            if strict or not outcome.followed
             for comparison in outcome.comparisons
         )
-        names = {c.name for outcome in outcomes for c in outcome.comparisons}
-        both = any(map(is_gradient, names))
+        passes = {is_gradient(c.name) for outcome in outcomes for c in outcome.comparisons}
+        which = (
+            "forward and backward"
+            if len(passes) > 1
+            else f"{BACKWARD if any(passes) else FORWARD} only"
+        )
         title = (
             f"{outcomes[0].case.layer} in {precision.storage}, computing in "
-            f"{precision.compute_name}, forward {'and backward' if both else 'only'}"
+            f"{precision.compute_name}, {which}"
         )
-        return cls(title, comparisons, outcomes, strict)
+        return cls(title, comparisons, outcomes, strict, tuple(blind_spots))
+
+    def _verdicts(self) -> set[Verdict]:
+        return super()._verdicts() | {Verdict.INCONCLUSIVE for _ in self.blind_spots}
 
     @property
     def failures(self) -> list[Outcome]:
         """The cases that failed, the smallest first."""
-        failed = [o for o in self.outcomes if self._verdict_on(o) == "FAILED"]
+        failed = [o for o in self.outcomes if self._verdict_on(o) is Verdict.FAILED]
         return sorted(failed, key=lambda outcome: outcome.case.size)
 
     @property
     def conventions(self) -> list[str]:
         """The names of the conventions in which the candidate differs from refnet."""
-        return [name for name in differences() if any(name in o.conventions for o in self.outcomes)]
+        return [convention.name for convention in self._followed]
 
-    @cached_property
+    @property
+    def _followed(self) -> list[Convention]:
+        return sorted({c for o in self.outcomes for c in o.followed}, key=lambda c: c.name)
+
+    @property
     def hints(self) -> list[str]:
         """The cause, if a test of it holds, and then where the errors lie."""
-        return hints_for(self.outcomes)
+        return self._diagnosis.hints
 
-    def _verdict_on(self, outcome: Outcome) -> str:
-        return "FAILED" if self.strict and outcome.conventions else outcome.verdict
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return diagnose(self.outcomes)
+
+    @property
+    def reach(self) -> dict[str, int]:
+        """How far each size went, in the cases whose tolerances could show a fault."""
+        judged = [o.case.sizes for o in self.outcomes if not o.proves_little]
+        return {name: max(sizes[name] for sizes in judged) for name in next(iter(judged), ())}
+
+    def _verdict_on(self, outcome: Outcome) -> Verdict:
+        return Verdict.FAILED if self.strict and outcome.followed else outcome.verdict
+
+    def _headline(self) -> str:
+        if narrower := self._diagnosis.right_for:
+            what = "products" if narrower.tf32 else "intermediates"
+            return f"{self.title}: {self.verdict}, but right for {narrower.compute_name} {what}"
+        return f"{self.title}: {self.verdict}"
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON, in which NaN and the infinities are the strings "nan", "inf" and "-inf"."""
@@ -79,16 +116,16 @@ class OracleReport(Report):
             for outcome in self.outcomes
         ]
         summary = {"title": self.title, "ok": self.ok, "result": self.verdict.lower()}
-        return summary | {"hints": self.hints, "conventions": self.conventions, "cases": cases}
+        notes = {"hints": self.hints, "conventions": self.conventions, "reach": self.reach}
+        return summary | notes | {"blind_spots": list(self.blind_spots), "cases": cases}
 
     def _table(self) -> Table:
         rows = []
         for kind in dict.fromkeys(outcome.case.kind for outcome in self.outcomes):
             outcomes = [outcome for outcome in self.outcomes if outcome.case.kind == kind]
             verdicts = list(map(self._verdict_on, outcomes))
-            verdict = min(verdicts, key=("FAILED", "inconclusive", "convention", "ok").index)
-            if verdict != "ok":
-                verdict += f" in {verdicts.count(verdict)}"
+            worst = worst_verdict(verdicts)
+            verdict = str(worst) if worst is Verdict.OK else f"{worst} in {verdicts.count(worst)}"
             ratio = max(c.ratio for outcome in outcomes for c in outcome.comparisons)
             rows.append((kind, str(len(outcomes)), verdict, f"{ratio:.2g}"))
 
@@ -104,20 +141,21 @@ class OracleReport(Report):
             notes += self.hints
             code = _code_for(smallest)
         headings = ("kind", "cases", "result", "worst error / allowed")
-        return Table(f"{self.title}: {self.verdict}", headings, rows, notes, code)
+        return Table(self._headline(), headings, rows, notes, code)
 
     def _notes(self) -> list[str]:
-        notes = []
-        for name in self.conventions:
+        reach = ", ".join(f"{name} = {n:,}" for name, n in self.reach.items())
+        notes = [f"The sizes went up to {reach}."] * bool(reach) + list(self.blind_spots)
+        for name, difference, *_ in self._followed:
             shown = [outcome for outcome in self.outcomes if name in outcome.conventions]
             case = min((outcome.case for outcome in shown), key=lambda case: case.size)
             status = "fails, since the check is strict" if self.strict else "is no fault"
-            notes.append(f'The convention "{name}" {status}: {differences()[name]} ({case}).')
+            notes.append(f'The convention "{name}" {status}: {difference} ({case}).')
         # A few hard cases have very wide tolerances in any precision, so only many get a note.
-        wide = [o for o in self.outcomes if o.comparisons[0].problem == TOO_WIDE]
+        wide = [o for o in self.outcomes if o.proves_little]
         if len(wide) > len(self.outcomes) / 4:
             notes.append(f"In {len(wide)} of {len(self.outcomes)} cases the output {TOO_WIDE}.")
-        doubtful = [outcome for outcome in self.outcomes if outcome.verdict == "inconclusive"]
+        doubtful = [outcome for outcome in self.outcomes if outcome.verdict is Verdict.INCONCLUSIVE]
         return notes + [f"In {o.case}, {o.worst.name} {o.worst.problem}." for o in doubtful[:1]]
 
 
@@ -148,10 +186,10 @@ def _code_for(outcome: Outcome) -> list[str]:
     dy = named_outputs(case.dy if backward else None).values()
     arrays = [x for x in (*case.inputs, *case.params.values(), *dy) if x is not None]
     small = case.repeats * sum(x.size for x in arrays) <= MOST_WRITTEN_OUT
-    if small and case.layout == "contiguous":
+    if small and case.layout == "contiguous" and not case.earlier:
         names = [*(f"x{i or ''}" for i in range(len(case.inputs))), *case.params]
         names = [name.replace(".", "_") for name in names]
-        lines = ["import ml_dtypes"] * (case.dtype.name == "bfloat16")
+        lines = ["import ml_dtypes"] * any(hasattr(ml_dtypes, x.dtype.name) for x in arrays)
         lines += ["import numpy as np", "from numpy import inf, nan", ""]
         lines += [f"{name} = {_literal(x)}" for name, x in zip(names, case.arguments, strict=True)]
         lines += [f"dy = {_literal(case.dy)}"] * backward
@@ -160,6 +198,8 @@ def _code_for(outcome: Outcome) -> list[str]:
     else:
         names, lines = ["*case.arguments"], _fetching(case)
         lines += ["dy = case.dy"] * backward
+        if case.earlier:
+            lines.append("# It is first called with case.earlier.arguments, in the same arrays.")
     names += [f"seed={case.seed}"] * (case.seed is not None)
     call = f"backward(dy, {', '.join(names)})" if backward else f"forward({', '.join(names)})"
     return [*lines, f"# {call}: {outcome.worst}"]
@@ -170,8 +210,8 @@ def _literal(x: Any) -> str:
         return repr(x)
     if isinstance(x, tuple):
         return f"({', '.join(map(_literal, x))},)"
-    if x.dtype.name == "bfloat16":
-        return f"np.array({x.astype(float).tolist()}, ml_dtypes.bfloat16)"
+    if hasattr(ml_dtypes, x.dtype.name):
+        return f"np.array({x.astype(float).tolist()}, ml_dtypes.{x.dtype})"
     # NumPy writes the fewest digits that give the same bits.
     values = np.array2string(x, sys.maxsize, separator=", ", formatter={"all": str})
     return f"np.array({' '.join(values.split())}, np.{x.dtype})"

@@ -1,23 +1,24 @@
 """Judging what a candidate gave for one case, however it was obtained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from refnet.testing.cases.case import Case
 from refnet.testing.cases.kinds import ORDINARY
-from refnet.testing.conventions import CandidateRun
+from refnet.testing.conventions import CandidateRun, Convention
 from refnet.testing.known_bugs import WrongResult
 from refnet.testing.numerics.passes import Results, is_gradient
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.numerics.reference import Expected, Reference
-from refnet.testing.operators import spec_named
+from refnet.testing.operators import spec_of
 from refnet.testing.verdicts import masks
 from refnet.testing.verdicts.bias import find_bias
 from refnet.testing.verdicts.comparison import (
-    KERNEL_FAULT,
+    Cause,
     Comparison,
+    Verdict,
     judge,
     with_useless_tolerances_marked,
     worst_of_blocks,
@@ -35,24 +36,37 @@ MOST_KEPT = 2**17  # a wrong result of more elements is not tested for known bug
 class Outcome:
     case: Case
     comparisons: tuple[Comparison, ...]
-    conventions: tuple[str, ...] = ()  # under which the comparisons that failed would pass
+    followed: tuple[Convention, ...] = ()  # under which the comparisons that failed would pass
     location: str = ""  # of the wrong elements in the first tensor that failed
     wrong_result: WrongResult | None = field(default=None, repr=False, compare=False)
+    # For a failure, the function that judges the same results by another arithmetic.
+    judge_by: Callable[[Precision], "Outcome"] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    @property
+    def conventions(self) -> tuple[str, ...]:
+        return tuple(convention.name for convention in self.followed)
 
     @property
     def worst(self) -> Comparison:
         """The output, if that is wrong, since wrong gradients usually follow from it."""
-        failed = [c for c in self.comparisons if c.verdict == "FAILED"]
+        failed = [c for c in self.comparisons if c.verdict is Verdict.FAILED]
         return failed[0] if failed else max(self.comparisons, key=lambda c: (not c.ok, c.ratio))
 
     @property
     def is_kernel_fault(self) -> bool:
-        return self.worst.problem.startswith(KERNEL_FAULT)
+        return self.worst.cause is Cause.KERNEL_FAULT
 
     @property
-    def verdict(self) -> str:
+    def proves_little(self) -> bool:
+        """Whether zeros would have passed for the first result."""
+        return self.comparisons[0].cause is Cause.TOO_WIDE
+
+    @property
+    def verdict(self) -> Verdict:
         """One of ok, FAILED, inconclusive and convention."""
-        return "convention" if self.conventions else self.worst.verdict
+        return Verdict.CONVENTION if self.followed else self.worst.verdict
 
 
 def judge_case(
@@ -62,16 +76,22 @@ def judge_case(
     got: Results,
     faults: list[Comparison],
     *,
-    any_wider_result: bool = False,
+    any_wider: bool = False,
 ) -> Outcome:
     """`faults` are what went wrong in obtaining the results, and explain those that are absent.
 
-    With `any_wider_result`, a result may have any wider type, whatever the layer's spec says.
+    With `any_wider`, a result may have any wider type, whatever the layer's spec says.
     """
-    spec = spec_named(case.layer)
-    if any_wider_result:
-        spec = replace(spec, any_wider_result=True)
-    got, misshapen = in_expected_form(got, expected, precision, spec, case.repeats)
+
+    def judge_by(other: Precision) -> Outcome:
+        found = expected_of_case(case, other, backward=any(map(is_gradient, expected)))
+        return judge_case(
+            case, other, {n: found[n] for n in expected}, got, [], any_wider=any_wider
+        )
+
+    described = spec_of(case.layer).outputs
+    described = described._replace(any_wider=any_wider or described.any_wider)
+    got, misshapen = in_expected_form(got, expected, precision, described, case.repeats)
     faults = [*faults, *misshapen]
 
     def against(wanted: Reference) -> tuple[Comparison, ...]:
@@ -79,7 +99,7 @@ def judge_case(
             return tuple(_judge_copies(name, got[name], wanted[name], case.repeats) for name in got)
         return judge_results(got, wanted, precision, unbiased=case.kind in ORDINARY)
 
-    if spec.draws_mask:
+    if case.seed is not None:
         expected = masks.expected_with_mask(expected, got)
         outcome = Outcome(case, (*faults, *against(expected), *masks.judge_mask(case, got)))
     elif faults or case.repeats > 1:
@@ -93,12 +113,12 @@ def judge_case(
         outcome = Outcome(case, judgement.strict, judgement.conventions)
         expected = judgement.expected
 
-    if outcome.verdict != "FAILED" or outcome.worst.index is None or case.repeats > 1:
+    if outcome.verdict is not Verdict.FAILED or outcome.worst.index is None or case.repeats > 1:
         return outcome
     name = outcome.worst.name
     result, wanted = got[name], expected[name].for_result(got[name], precision)
     failed = WrongResult(case, precision, name, result, wanted, expected_of_case)
-    return _with_evidence(outcome, failed)
+    return _with_evidence(replace(outcome, judge_by=None if faults else judge_by), failed)
 
 
 def _with_evidence(outcome: Outcome, failed: WrongResult) -> Outcome:
@@ -149,8 +169,8 @@ def with_consistent_conventions(outcomes: list[Outcome]) -> tuple[Outcome, ...]:
 
     A maximum may skip NaN or pass it on, but one that does each by turns is wrong.
     """
-    conventions = spec_named(outcomes[0].case.layer).conventions if outcomes else ()
+    conventions = spec_of(outcomes[0].case.layer).conventions if outcomes else ()
     for kind in (c.all_or_none_of for c in conventions if c.all_or_none_of):
-        if not all(outcome.conventions for outcome in outcomes if outcome.case.kind == kind):
-            outcomes = [replace(o, conventions=()) if o.case.kind == kind else o for o in outcomes]
+        if not all(outcome.followed for outcome in outcomes if outcome.case.kind == kind):
+            outcomes = [replace(o, followed=()) if o.case.kind == kind else o for o in outcomes]
     return tuple(outcomes)

@@ -13,10 +13,10 @@ import numpy as np
 
 from refnet.core.checks import Shape
 from refnet.testing.numerics.passes import OUTPUT, Results, named_outputs
-from refnet.testing.numerics.precision import Precision, is_float, rounded
-from refnet.testing.numerics.reference import Reference
+from refnet.testing.numerics.precision import Precision, is_float, is_float8, rounded
+from refnet.testing.numerics.reference import Expected, Reference
 from refnet.testing.operators import spec_of
-from refnet.testing.spec import Spec
+from refnet.testing.spec import Outputs, Spec
 from refnet.testing.verdicts.comparison import Comparison, failure
 
 
@@ -25,20 +25,20 @@ def checked_outputs(
 ) -> tuple[str, ...]:
     """The names as a tuple. For most layers it is empty, which stands for the output alone."""
     names = (outputs,) if isinstance(outputs, str) else tuple(outputs or default)
-    main = [OUTPUT, *spec.variants]
+    main, statistics = [OUTPUT, *spec.outputs.variants], spec.outputs.statistics
     if names and (
         sum(name in main for name in names) != 1
         or len(set(names)) < len(names)
-        or not set(names) <= {*main, *spec.statistics}
+        or not set(names) <= {*main, *statistics}
     ):
-        others = f", and any of {', '.join(spec.statistics)}" if spec.statistics else " alone"
+        others = f", and any of {', '.join(statistics)}" if statistics else " alone"
         raise ValueError(f"outputs is {names!r}; {spec.name} has {' or '.join(main)}{others}")
     return () if names == (OUTPUT,) and not default else names
 
 
 def as_variant(layer: Any, outputs: Sequence[str]) -> Any:
     """The layer, or a copy whose class returns what `outputs` names in place of its output."""
-    for name, variant in spec_of(layer).variants.items():
+    for name, variant in spec_of(layer).outputs.variants.items():
         if name in outputs:
             layer = copy.copy(layer)
             layer.__class__ = variant
@@ -49,7 +49,7 @@ def split_outputs(spec: Spec, outputs: Sequence[str], y: Any) -> tuple[Any, dict
     """From what a candidate returned: the part that has a gradient, and each part by its name."""
     if len(outputs) < 2 or not isinstance(y, tuple | list):
         return y, named_outputs(y)
-    names = [name if name in spec.statistics else OUTPUT for name in outputs]
+    names = [name if name in spec.outputs.statistics else OUTPUT for name in outputs]
     parts = dict(zip(names, y, strict=False))  # one that is missing is reported later
     output = parts.get(OUTPUT)
     if isinstance(output, tuple):
@@ -76,21 +76,22 @@ def with_updated_arguments(updated: Mapping[str, Any], outputs: Sequence[str], y
 
 
 def in_expected_form(
-    got: Results, expected: Reference, precision: Precision, spec: Spec, repeats: int = 1
+    got: Results, expected: Reference, precision: Precision, described: Outputs, repeats: int = 1
 ) -> tuple[Results, list[Comparison]]:
     """The results that can be compared element by element, and what is wrong with the others."""
     results, faults = {}, []
     for name in [name for name in expected if name in got]:
         result, value = got[name], expected[name].value
         shape = value.shape if repeats == 1 else (repeats * len(value), *value.shape[1:])
-        if name in spec.statistics and _is_reshaped(result.shape, shape):
+        if name in described.statistics and _is_reshaped(result.shape, shape):
             result = result.reshape(shape)
         if result.shape != shape:
             faults.append(failure(name, f"has shape {result.shape}; expected {shape}"))
             continue
-        if dtype := _other_dtype(result.dtype, value, precision, spec.any_wider_result):
+        if dtype := _other_dtype(result.dtype, expected[name], precision, described.any_wider):
             faults.append(failure(name, f"has dtype {result.dtype}; expected {dtype}"))
-        results[name] = _narrowed(result, precision.storage) if repeats == 1 else result
+        is_as_given = repeats > 1 or expected[name].dtype is not None
+        results[name] = result if is_as_given else _narrowed(result, precision.storage)
     return results, faults
 
 
@@ -116,9 +117,15 @@ def result_types(precision: Precision, any_wider: bool) -> list[np.dtype]:
     return [precision.storage, *wider]
 
 
-def _other_dtype(got: np.dtype, value: np.ndarray, precision: Precision, any_wider: bool) -> str:
+def _other_dtype(got: np.dtype, expected: Expected, precision: Precision, any_wider: bool) -> str:
     """What a result's dtype should have been, or "" if it is right."""
+    value = expected.value
+    if expected.dtype is not None:
+        return "" if got.name == expected.dtype.name else expected.dtype.name
     if not is_float(value):
         return "" if got.kind in "biu" else "integers"
+    # The formula may itself have rounded its result to float8.
+    if is_float8(got) and np.array_equal(rounded(value, got).astype(float), value, equal_nan=True):
+        return ""
     names = [dtype.name for dtype in result_types(precision, any_wider)]
     return "" if got.name in names else " or ".join(names)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refnet._util.tables import Table
-from refnet.testing.verdicts.comparison import Comparison
+from refnet.testing.verdicts.comparison import Comparison, Verdict, worst_verdict
 
 _HEADINGS = ("tensor", "result", "error", "allowed", "at", "got", "expected")
 
@@ -11,7 +11,7 @@ _HEADINGS = ("tensor", "result", "error", "allowed", "at", "got", "expected")
 class TableReport:
     """A verdict on several rows, which prints as a table, in a terminal and in a notebook."""
 
-    def _verdicts(self) -> set[str]:
+    def _verdicts(self) -> set[Verdict]:
         raise NotImplementedError
 
     def _table(self) -> Table:
@@ -20,13 +20,12 @@ class TableReport:
     @property
     def ok(self) -> bool:
         """Whether the check passed. An inconclusive one did not."""
-        return self.verdict == "ok"
+        return self.verdict == Verdict.OK
 
     @property
-    def verdict(self) -> str:
-        """One of ok, FAILED and, if nothing failed but a tolerance was useless, inconclusive."""
-        verdicts = self._verdicts()
-        return next((word for word in ("FAILED", "inconclusive") if word in verdicts), "ok")
+    def verdict(self) -> Verdict:
+        """One of ok, FAILED and, if nothing failed but a pass proves little, inconclusive."""
+        return worst_verdict(self._verdicts())
 
     def assert_ok(self) -> None:
         """Raise an AssertionError with the report, unless it is ok."""
@@ -51,7 +50,7 @@ class Report(TableReport):
     title: str
     comparisons: tuple[Comparison, ...]
 
-    def _verdicts(self) -> set[str]:
+    def _verdicts(self) -> set[Verdict]:
         return {comparison.verdict for comparison in self.comparisons}
 
     def _table(self) -> Table:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.format import open_memmap
 
-from refnet._util.dtypes import FLOAT_TYPES, as_bits
-from refnet.testing.numerics.precision import rounded
+from refnet.testing.numerics.precision import dtype_named, rounded
 
 
 class UnusableFile(Exception):
@@ -24,8 +24,9 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def write_npy(path: Path, array: np.ndarray) -> None:
-    """Little-endian and in C order. The format has no bfloat16, whose bits go as uint16."""
-    array = as_bits(array)
+    """Little-endian and in C order. The format has no bfloat16 or float8, so their bits go."""
+    if hasattr(ml_dtypes, array.dtype.name):
+        array = array.view(f"u{array.itemsize}")
     np.save(path, array.astype(array.dtype.newbyteorder("<"), order="C"))
 
 
@@ -66,12 +67,13 @@ def read_npy(
         raise UnusableFile(f"{name} has {extra} bytes after its array")
 
     array = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
-    if dtype == "bfloat16" and array.dtype.name in ("uint16", "int16", "void16"):
-        return array.view(FLOAT_TYPES[dtype].dtype)
+    bits = 8 * dtype_named(dtype).itemsize if hasattr(ml_dtypes, dtype) else 0
+    if array.dtype.name in (f"uint{bits}", f"int{bits}", f"void{bits}"):
+        return array.view(dtype_named(dtype))
     if array.dtype == np.longdouble and "float64" in (dtype, *others):
         return rounded(array, np.dtype(np.float64))  # the reference has no more digits than that
     if array.dtype.name not in (dtype, *others):
-        wanted = "the bits of bfloat16 as uint16" if dtype == "bfloat16" else dtype
+        wanted = f"the bits of {dtype} as uint{bits}" if bits else dtype
         raise UnusableFile(
             f"{name} has dtype {array.dtype}; expected {' or '.join([wanted, *others])}"
         )

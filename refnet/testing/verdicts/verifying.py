@@ -9,13 +9,15 @@ import numpy as np
 from refnet._util.progress import with_progress_bar
 from refnet.core.layer import Layer
 from refnet.testing.cases.case import Case
+from refnet.testing.cases.request import Inputs
 from refnet.testing.numerics.passes import is_gradient
-from refnet.testing.numerics.precision import Precision, rounded, stated_precision
+from refnet.testing.numerics.precision import Precision, dtype_named, rounded, stated_precision
 from refnet.testing.numerics.reference import Expected
-from refnet.testing.operators import spec_named
+from refnet.testing.operators import spec_of
 from refnet.testing.options import check_options_fit
 from refnet.testing.spec import Spec
 from refnet.testing.verdicts.comparison import failure
+from refnet.testing.verdicts.expected import NoFormula
 from refnet.testing.verdicts.manifest import (
     Manifest,
     blaming_the_manifest,
@@ -25,7 +27,6 @@ from refnet.testing.verdicts.oracle_report import OracleReport
 from refnet.testing.verdicts.outcomes import (
     Outcome,
     judge_case,
-    with_consistent_conventions,
     with_useless_tolerances,
 )
 from refnet.testing.verdicts.outputs import result_types
@@ -38,13 +39,13 @@ class ExportedOp(Layer):
     """Stands for an Op whose results are verified. All that is left of it is in the files."""
 
     def __init__(self, name: str) -> None:
-        self._spec = Spec(name=name)
+        self._spec = Spec(name=name, inputs=Inputs(""))
 
     def __str__(self) -> str:
         return self._spec.name
 
     def forward(self, *inputs: Any, **options: Any) -> NoReturn:
-        raise ValueError("an export does not hold its Op's formula")
+        raise NoFormula("an export does not hold its Op's formula")
 
 
 def verify(folder: Path, forward_only: bool = False, strict: bool = False) -> OracleReport:
@@ -57,7 +58,7 @@ def verify(folder: Path, forward_only: bool = False, strict: bool = False) -> Or
         outcomes = list(_outcomes(folder, manifest, precision, forward_only))
         if "outputs" in manifest:  # an older export's wider tolerances keep their verdicts
             outcomes = with_useless_tolerances(outcomes)
-        return OracleReport.of(with_consistent_conventions(outcomes), precision, strict)
+        return OracleReport.of(outcomes, precision, strict)
 
 
 def _outcomes(
@@ -76,11 +77,13 @@ def _outcomes(
                 read_npy(folder, f"{case.name}/{result[key]}", shape, "float64")
                 for key in ("expected", "allowed")
             )
-            is_integer = result.get("dtype") == "int64"
-            expected[name] = Expected(
-                value.astype(int) if is_integer else value, allowed, result["inconclusive"]
-            )
-            dtypes = INTEGERS if is_integer else result_types(precision, any_wider=True)
+            dtype = dtype_named(result.get("dtype", precision.storage.name))
+            is_integer, is_fixed = dtype.kind in "biu", result.get("exact_dtype", False)
+            value = value.astype(int) if is_integer else value
+            stated = dtype if is_fixed else None
+            expected[name] = Expected(value, allowed, result["inconclusive"], dtype=stated)
+            usual = INTEGERS if is_integer else result_types(precision, any_wider=True)
+            dtypes = [dtype] if is_fixed else usual
             try:
                 got[name] = read_result(folder, f"{case.name}/{result['stem']}", shape, dtypes)
             except UnusableFile as error:
@@ -89,14 +92,14 @@ def _outcomes(
             got[name] = _overflowing_as_exported(got[name], expected[name], precision)
         if not expected:
             raise ValueError(f"{case.name} lists no result")
-        yield judge_case(case, precision, expected, got, faults, any_wider_result=True)
+        yield judge_case(case, precision, expected, got, faults, any_wider=True)
 
 
 def _overflowing_as_exported(
     got: np.ndarray, expected: Expected, precision: Precision
 ) -> np.ndarray:
     """An export has infinity for a value beyond its dtype, which a wider result can hold."""
-    if got.dtype.kind != "f" or got.dtype == precision.storage:
+    if got.dtype.kind != "f" or got.dtype == precision.storage or expected.dtype is not None:
         return got
     narrowed = rounded(got, precision.storage).astype(got.dtype)
     return np.where(np.isinf(expected.value), narrowed, got)
@@ -111,7 +114,7 @@ def _read_case(
         name = f"{entry['name']}/{file['file']}"
         return read_npy(folder, name, tuple(file["shape"]), file["dtype"])
 
-    spec, dy = spec_named(layer), tuple(map(read, entry["dy"]))
+    spec, dy = spec_of(layer), tuple(map(read, entry["dy"]))
     return Case(
         layer=layer,
         dtype=dtype,
@@ -125,6 +128,6 @@ def _read_case(
         sizes=entry.get("sizes", {}),
         outputs=outputs,
         layer_class=spec.class_for(outputs),
-        counters=spec.counters,
+        counters=spec.inputs.counters,
         in_training=spec.in_training,
     )

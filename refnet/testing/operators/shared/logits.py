@@ -1,4 +1,4 @@
-"""The known bugs in softmax, which log-softmax and cross-entropy share."""
+"""The inputs and the known bugs of softmax, which log-softmax and cross-entropy share."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from refnet.testing.cases.request import Inputs
 from refnet.testing.known_bugs import KnownBug, WrongResult, gives
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import largest, unit_roundoff
+from refnet.testing.operators.shared.rows import along
+
+LOGITS = Inputs(
+    "... width",
+    (
+        *("one-hot", "spike", "constant", "padding", "overflow", "negative", "offset"),
+        *("wide-range", "rising", "masked", "masked-row", "long-sum"),
+    ),
+    finish=lambda request, case: [
+        case._replace(inputs=(along(case.inputs[0], request.option("axis")),))
+    ],
+)
 
 
 def _wrong_rows(failed: WrongResult) -> np.ndarray:

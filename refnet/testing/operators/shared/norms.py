@@ -1,11 +1,12 @@
-"""The known bugs in layer norm and RMS norm."""
+"""The inputs and the known bugs of layer norm and RMS norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
 from refnet.testing.numerics.passes import OUTPUT
 from refnet.testing.numerics.precision import unit_roundoff
@@ -17,6 +18,22 @@ ONE_PASS_HINT = (
 
 # From the centred rows, their means and eps, to what the rows are divided by.
 Spread = Callable[[np.ndarray, Any, float], np.ndarray]
+
+
+def _in_the_normalized_shape(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    (x,), shape = case.inputs, request.option("normalized_shape")
+    # Without eps, a constant row would be 0 / 0.
+    if request.option("eps") or np.ptp(x.astype(request.dtype), axis=-1).all():
+        shape = np.atleast_1d(x.shape[-1] if shape is None else shape)
+        yield case._replace(inputs=(x.reshape(*x.shape[:-1], *shape),))
+
+
+NORM = Inputs(
+    "... width",
+    ("one-hot", "constant", "padding", "large-mean", "tiny", "large-sum"),
+    options={"width": "normalized_shape"},
+    finish=_in_the_normalized_shape,
+)
 
 
 def _mean_square(centered: np.ndarray) -> np.ndarray:

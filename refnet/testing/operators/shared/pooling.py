@@ -1,14 +1,18 @@
-"""What the specs of max and average pooling share: examples, the benchmark and ONNX's nodes."""
+"""What max and average pooling share: inputs, examples, the benchmark and ONNX's nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from refnet.core.registry import create
 from refnet.layers.pool2d_base import Pool2d
-from refnet.testing.cases.images import as_images
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.operators.shared.images import IMAGES, as_images
+from refnet.testing.sizes import LARGEST_TESTED, Rule
 from refnet.testing.spec import Benchmark, Example, OnnxNode, UnsupportedNode
 
+KERNEL_SIZE = 2  # unless the options give one. A candidate could not tell it from its arguments.
 OTHER_POOLING = "pooling in three dimensions, or with dilation"
 
 BENCHMARK = Benchmark(
@@ -18,6 +22,34 @@ BENCHMARK = Benchmark(
     backward_reads_input=lambda layer: False,
     shapes={"cpu": [(64, 56 * 56)]},  # ONNX's reference loops over the windows in Python.
 )
+
+
+def _smallest_image(request: CaseRequest) -> Sequence[int]:
+    layer = create(request.layer, **{"kernel_size": KERNEL_SIZE, **request.options})
+    assert isinstance(layer, Pool2d)
+    return layer._smallest_image()
+
+
+def _room_for_a_window(request: CaseRequest) -> dict[str, Rule]:
+    height, width = (range(n, LARGEST_TESTED) for n in _smallest_image(request))
+    return {"height": height, "width": width}
+
+
+def _every_remainder(request: CaseRequest) -> Iterator[CaseInputs]:
+    """The size modulo the stride decides whether a last window is added, cut short or dropped."""
+    height, width = _smallest_image(request)
+    wanted = ({"batch": 1, "height": height + n, "width": width + n + 1} for n in range(12))
+    return request.draw("random", *wanted)
+
+
+def pooling_inputs(*kinds: str) -> Inputs:
+    return IMAGES._replace(
+        kinds=("padding", "nan", *kinds),
+        without=["long-sum"],
+        rules=_room_for_a_window,
+        extra=_every_remainder,
+        finish=lambda request, case: [case._replace(options={"kernel_size": KERNEL_SIZE})],
+    )
 
 
 def pooling_examples(rows: int, cols: int, **options: Any) -> Iterator[Example]:

@@ -1,33 +1,32 @@
 """What the optimisers' specs share: their sizes, their arrays, and the test for a known bug."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from refnet.core.checks import Shape
-from refnet.testing.cases.request import CaseRequest
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.known_bugs import KnownBug, WrongResult
-from refnet.testing.sizes import Size, SizeSpec
-
-SIZES = SizeSpec(
-    {"elements": Size(65_537, is_width=True)}, lambda case: {"elements": case.inputs[0].size}
-)
 
 
-def shapes(request: CaseRequest, *kinds: str) -> Iterator[tuple[str, Generator, Shape]]:
-    """Each case's kind, generator and shape. An update is element-wise, so two sizes suffice."""
-    for kind in ("random", *kinds):
-        for n in dict.fromkeys(request.fit(elements=n)["elements"] for n in (5, 1000)):
-            if request.wants(kind, n):
-                request.check_fits(kind, n)
-                yield kind, request.rng(kind, n), (n,)
-    for shape in ((8, 16), (2, 3, 5)):
-        yield "rank", request.rng("rank", shape), shape
-    for sizes in request.sweep():
-        request.check_fits("sizes", sizes["elements"])
-        yield "sizes", request.rng("sizes", sizes), (sizes["elements"],)
+def step_inputs(
+    kinds: Callable[[CaseRequest], Iterable[str]],
+    finish: Callable[[CaseRequest, CaseInputs], Iterable[CaseInputs]],
+) -> Inputs:
+    """`finish` makes all the arrays, in the shape of the one that has been drawn."""
+
+    def extra(request: CaseRequest) -> Iterator[CaseInputs]:
+        for kind in kinds(request):  # An update is element-wise, so two sizes suffice.
+            yield from request.draw(kind, {"elements": 5}, {"elements": 1000})
+        for shape in ((8, 16), (2, 3, 5)):
+            for case in request.draw("rank", {"elements": math.prod(shape)}):
+                if case.inputs[0].size == math.prod(shape):
+                    yield case._replace(inputs=(case.inputs[0].reshape(shape),))
+
+    return Inputs("elements", without=["strided"], extra=extra, finish=finish)
 
 
 def weights(kind: str, rng: Generator, shape: Shape) -> np.ndarray:

@@ -9,8 +9,8 @@ from refnet.cpu.optim import sgd_step
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.known_bugs import other_options
 from refnet.testing.numerics.passes import OUTPUT
-from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_bug, weights
-from refnet.testing.spec import Spec
+from refnet.testing.operators.unregistered.steps import gradients, step_bug, step_inputs, weights
+from refnet.testing.spec import Outputs, Spec
 
 BUFFER = "momentum_buffer"
 
@@ -28,14 +28,17 @@ class SGDStep(Layer):
         return self.backend.run(sgd_step, weight, grad, velocity, *options)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    has_momentum = bool(request.option("momentum"))
-    kinds = ["first-step"] * has_momentum + ["zero-gradient", "tiny", "overflow", "nan"]
-    for kind, rng, shape in shapes(request, *kinds):
-        grad, scale = gradients(kind, rng, shape)
-        velocity = np.zeros(shape) if kind == "first-step" else 3 * scale * rng.normal(size=shape)
-        inputs = (weights(kind, rng, shape), grad, velocity)
-        yield CaseInputs(kind, grad.size, inputs if has_momentum else inputs[:2])
+def kinds(request: CaseRequest) -> list[str]:
+    first = ["first-step"] * bool(request.option("momentum"))
+    return [*first, "zero-gradient", "tiny", "overflow", "nan"]
+
+
+def arrays(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
+    kind, rng, shape = case.kind, case.rng, case.inputs[0].shape
+    grad, scale = gradients(kind, rng, shape)
+    velocity = np.zeros(shape) if kind == "first-step" else 3 * scale * rng.normal(size=shape)
+    inputs = (weights(kind, rng, shape), grad, velocity)
+    yield case._replace(inputs=inputs if request.option("momentum") else inputs[:2])
 
 
 def damped(layer: SGDStep, weight: Any, grad: Any, velocity: Any) -> dict[str, Any]:
@@ -57,12 +60,14 @@ def decoupled(layer: SGDStep, weight: Any, grad: Any, velocity: Any) -> dict[str
 
 SPEC = Spec(
     name="sgd",
-    formula=SGDStep,
-    cases=cases,
-    sizes=SIZES,
-    statistics={BUFFER: lambda layer, cache, *inputs: cache},
-    default_outputs=lambda options: (OUTPUT, BUFFER) if options.get("momentum") else (),
-    in_place=lambda weight, grad, velocity=None: {OUTPUT: weight, BUFFER: velocity},
+    layer_class=SGDStep,
+    subtle_options=["weight_decay"],
+    inputs=step_inputs(kinds, arrays),
+    outputs=Outputs(
+        statistics={BUFFER: lambda layer, cache, *inputs: cache},
+        default=lambda options: (OUTPUT, BUFFER) if options.get("momentum") else (),
+        in_place=lambda weight, grad, velocity=None: {OUTPUT: weight, BUFFER: velocity},
+    ),
     known_bugs=[
         step_bug("a gradient that is multiplied by 1 − momentum, as Adam's is.", damped),
         step_bug("Nesterov momentum.", nesterov),

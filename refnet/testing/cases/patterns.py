@@ -1,4 +1,4 @@
-"""The rows that the cases are made of: for each kind, examples to check by hand and a pattern."""
+"""Rows of hard values: for each kind, a pattern of any width and examples to check by hand."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,15 +9,15 @@ from numpy.random import Generator
 
 # Tiles are powers of two, and faults hide on either side of them.
 AROUND_TILES = [2**bits + step for bits in range(2, 14) for step in (-1, 0, 1)]
-EVERY_WIDTH = [1, 2, *AROUND_TILES, 100, 768, 1000, 16_385, 32_769, 50_257, 65_537]
-SOME_WIDTHS = [2, 3, 8, 17, 31, 33, 64, 65, 127, 129, 257, 513, 1024, 1025, 2049, 4099, 8193]
+# If there is not the time for all the widths of a pattern, it is tried at the first of them.
+SOME_WIDTHS = [3, 33, 257, 1025, 128, 4099, 8]
+LONG_WIDTHS = [*SOME_WIDTHS, 8193, 16_385, 32_769, 65_537]
 FEW_WIDTHS = [3, 33, 128, 1025]
-MATRIX_SIDES = [1, 8, 31, 33, 64, 65, 129, 257]
 
 MANY_ROWS = 66_000  # more than a 16-bit index can count
-# Apart from "many-rows", no pattern has more rows than this at a very large width.
-MOST_ROWS = 9
 LONG = 70_001  # more than the largest float16
+# exp(300) overflows float32, which is the point, while a float64 reference can hold exp(600).
+LARGE = 300
 
 # Means so large that E[x²] − E[x]² cancels badly, though the type still tells integers apart.
 LARGE_MEANS = {"bfloat16": 128, "float16": 1024, "float32": 30_000, "float64": 1e9}
@@ -31,15 +31,14 @@ class Pattern(NamedTuple):
     rows: Callable[[Generator, int, str], np.ndarray]
     examples: Sequence[Sequence[float]] = ()
 
+    def count(self, n: int) -> int:
+        """How many rows it has at this width."""
+        return len(self.rows(np.random.default_rng(0), min(n, LONG + 1), "float32"))
+
 
 def ordinary(rng: Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Normally distributed rows of several scales."""
     return rng.normal(size=shape) * rng.choice([0.5, 1, 3], (*shape[:-1], 1) if shape else ())
-
-
-def _random(rng: Generator, n: int, dtype: str) -> np.ndarray:
-    rows = int(np.clip(2100 // n, 2, 67)) if n > 3 else 2
-    return ordinary(rng, (rows, n))
 
 
 def _one_hot(rng: Generator, n: int, dtype: str) -> np.ndarray:
@@ -49,7 +48,7 @@ def _one_hot(rng: Generator, n: int, dtype: str) -> np.ndarray:
 def _spikes(rng: Generator, n: int, dtype: str) -> np.ndarray:
     """A maximum that skips a column shows only if exp of that column then overflows."""
     columns = np.arange(n) if n <= 257 else [column for column in AROUND_TILES if column < n]
-    columns = columns[-MOST_ROWS:] if n > LONG else columns
+    columns = columns[-9:] if n > LONG else columns
     return 100.0 * (np.arange(n) == np.reshape(columns, (-1, 1))) + rng.normal(size=n)
 
 
@@ -57,19 +56,19 @@ def _large_mean(rng: Generator, n: int, dtype: str) -> np.ndarray:
     steps = rng.integers(0, 4, (2, n))
     steps[0, :3] = [0, 1, 3][:n]
     # In a wide row, rounding the larger mean may leave no digit of a norm's result to judge.
-    means = LARGE_MEANS[dtype] / np.array([[1], [1 if n <= 128 else 32]])
+    means = LARGE_MEANS.get(dtype, 8) / np.array([[1], [1 if n <= 128 else 32]])
     return means + steps
 
 
 def _wide_range(rng: Generator, n: int, dtype: str) -> np.ndarray:
     falling = -rng.uniform(0, 200, (2, n))
-    return np.stack([falling[0], np.sort(falling[1]), 5 * falling[0]])
+    return np.stack([falling[0], np.sort(falling[1]), LARGE / 200 * falling[0]])
 
 
 def _rising(rng: Generator, n: int, dtype: str) -> np.ndarray:
     """A running maximum moves in every tile: by a little, by a lot, and only at the very end."""
     ramp = np.linspace(0, 1, n)
-    return np.stack([8 * ramp, 300 * ramp, 100 * (ramp > 0.95)]) + rng.normal(size=(3, n))
+    return np.stack([8 * ramp, LARGE * ramp, 100 * (ramp > 0.95)]) + rng.normal(size=(3, n))
 
 
 def _masked(rng: Generator, n: int, dtype: str) -> np.ndarray:
@@ -82,15 +81,12 @@ def _with_nan(rng: Generator, n: int, dtype: str) -> np.ndarray:
     return np.where(np.arange(n) == np.array([[0], [n // 2], [n - 1]]), nan, rng.normal(size=n))
 
 
-def _many_rows(rng: Generator, n: int, dtype: str) -> np.ndarray:
-    x = rng.normal(size=(MANY_ROWS, n))
-    # The rows past a 16-bit index are large, so that skipping them changes even a mean over all.
-    x[65_535:] *= 8
-    return x
-
-
 def _about(*centers: float) -> Callable[[Generator, int, str], np.ndarray]:
     return lambda rng, n, _: np.array(centers)[:, None] + rng.normal(size=(len(centers), n))
+
+
+def _offset(rng: Generator, n: int, dtype: str) -> np.ndarray:
+    return OFFSETS.get(dtype, LARGE) * np.array([[-1], [1]]) + rng.normal(size=(2, n))
 
 
 def _either_sign(sizes: np.ndarray) -> np.ndarray:
@@ -98,24 +94,23 @@ def _either_sign(sizes: np.ndarray) -> np.ndarray:
 
 
 PATTERNS = {
-    "random": Pattern(EVERY_WIDTH, _random),
-    "one-hot": Pattern(EVERY_WIDTH, _one_hot),
+    "one-hot": Pattern(LONG_WIDTHS, _one_hot),
     "spike": Pattern([33, 257, 2049, 8193], _spikes),
-    "integers": Pattern(EVERY_WIDTH[-7:], lambda rng, n, _: rng.choice([-1, 1, 2, 3], (2, n))),
+    "integers": Pattern(
+        [1000, 8193, 32_769, 65_537], lambda rng, n, _: rng.choice([-1, 1, 2, 3], (2, n))
+    ),
     "constant": Pattern(SOME_WIDTHS, lambda rng, n, _: np.tile([[0.1], [0], [-7]], n)),
     "padding": Pattern(SOME_WIDTHS, _about(10, -9), [[9, 10, 11], [-9, -9, -9]]),
     "large-mean": Pattern(SOME_WIDTHS, _large_mean),
     "tiny": Pattern(
         SOME_WIDTHS, lambda rng, n, _: rng.normal(size=(2, n)) * [[1e-3], [1e-4]], [[-1e-3, 1e-3]]
     ),
-    "overflow": Pattern(SOME_WIDTHS, _about(120, 1000), [[89, 0], [120, -120]]),
-    "negative": Pattern(SOME_WIDTHS, _about(-120, -1000), [[-500, -501]]),
-    "positive": Pattern(SOME_WIDTHS, _about(120, 1000), [[500, 501]]),
-    "offset": Pattern(
-        SOME_WIDTHS, lambda rng, n, dtype: _about(-OFFSETS[dtype], OFFSETS[dtype])(rng, n, dtype)
-    ),
+    "overflow": Pattern(SOME_WIDTHS, _about(120, LARGE), [[89, 0], [120, -120]]),
+    "negative": Pattern(SOME_WIDTHS, _about(-120, -LARGE), [[-500, -501]]),
+    "positive": Pattern(SOME_WIDTHS, _about(120, LARGE), [[500, 501]]),
+    "offset": Pattern(SOME_WIDTHS, _offset),
     "wide-range": Pattern(SOME_WIDTHS, _wide_range, [[0, -88], [0, -100, -200]]),
-    "rising": Pattern(SOME_WIDTHS[4::3], _rising),
+    "rising": Pattern([33, 257, 1025, 8193], _rising),
     "masked": Pattern([*SOME_WIDTHS, 65_537], _masked, [[-inf, -inf, 0, 1]]),
     "masked-row": Pattern(FEW_WIDTHS, _about(-inf, 0)),
     "nan": Pattern(FEW_WIDTHS, _with_nan),
@@ -130,9 +125,4 @@ PATTERNS = {
         FEW_WIDTHS, lambda rng, n, _: rng.uniform(3e4, 6e4, (2, n)), [[60_000, 50_000]]
     ),
     "long-sum": Pattern([4099, LONG], lambda rng, n, _: np.ones((1, n))),
-    "many-rows": Pattern([3], _many_rows),
-    # 2³¹ is no multiple of 7 rows, so an offset that wraps lands on a different row.
-    "huge": Pattern([4096], lambda rng, n, _: rng.normal(size=(7, n))),
-    "strided": Pattern([3, 33, 128], lambda rng, n, _: rng.normal(size=(4, n))),
-    "rank": Pattern([3, 33, 128], lambda rng, n, _: rng.normal(size=(3, 3, n))),
 }

@@ -11,9 +11,10 @@ from refnet.optim import checked_betas
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.known_bugs import KnownBug, other_options
 from refnet.testing.numerics.passes import OUTPUT
+from refnet.testing.numerics.precision import rounded
 from refnet.testing.numerics.tracking.array import Tracked, track
-from refnet.testing.operators.optimizers.steps import SIZES, gradients, shapes, step_bug, weights
-from refnet.testing.spec import Spec
+from refnet.testing.operators.unregistered.steps import gradients, step_bug, step_inputs, weights
+from refnet.testing.spec import Outputs, Spec
 
 OUTPUTS = (OUTPUT, "exp_avg", "exp_avg_sq")
 # These overflow a counter of 8 and of 16 bits. At the larger one, the bias corrections are 1.
@@ -63,21 +64,39 @@ class AdamWStep(AdamStep):
         super().__init__(lr, betas, eps, weight_decay)
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
+def kinds(request: CaseRequest) -> list[str]:
+    needing_eps = ["zero-gradient", "tiny"] * bool(request.option("eps"))  # or they would be 0 / 0
+    return ["first-step", "late-step", "cancelling", "overflow", "nan", *needing_eps]
+
+
+def arrays(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """The moments have the sizes that the earlier steps would have left."""
-    beta1, beta2 = request.option("betas")
-    kinds = ["first-step", "late-step", "overflow", "nan"]
-    if request.option("eps"):  # Without it, these would be 0 / 0.
-        kinds += ["zero-gradient", "tiny"]
-    for kind, rng, shape in shapes(request, *kinds):
-        grad, scale = gradients(kind, rng, shape)
-        steps = {"first-step": [1], "late-step": LATE_STEPS, "tiny": [1, 10]}
-        for step in steps.get(kind, [rng.integers(2, 6)]):
-            mean = (1 - beta1 ** (step - 1)) * scale * rng.uniform(-1, 1, shape)
-            square = (1 - beta2 ** (step - 1)) * (scale * rng.uniform(1, 2, shape)) ** 2
-            square = np.minimum(square, 2**15)  # which float16 can store
-            inputs = (weights(kind, rng, shape), grad, mean, square, np.array(step, np.int64))
-            yield CaseInputs(kind, grad.size, inputs)
+    (beta1, beta2), kind, rng = request.option("betas"), case.kind, case.rng
+    if kind == "cancelling":
+        yield _cancelling(request, case)
+        return
+    grad, scale = gradients(kind, rng, shape := case.inputs[0].shape)
+    steps = {"first-step": [1], "late-step": LATE_STEPS, "tiny": [1, 10]}
+    for step in steps.get(kind, [rng.integers(2, 6)]):
+        mean = (1 - beta1 ** (step - 1)) * scale * rng.uniform(-1, 1, shape)
+        square = (1 - beta2 ** (step - 1)) * (scale * rng.uniform(1, 2, shape)) ** 2
+        square = np.minimum(square, 2**15)  # which float16 can store
+        weight = weights(kind, rng, shape)
+        yield case._replace(inputs=(weight, grad, mean, square, np.array(step, np.int64)))
+
+
+def _cancelling(request: CaseRequest, case: CaseInputs) -> CaseInputs:
+    """The step takes away nearly all of the weight, and a decay of 0.001% shows in what is left.
+
+    Beside the whole weight, so small a decay would be lost when the result is rounded to 16 bits.
+    """
+    zeros, step = np.zeros(case.inputs[0].shape), np.array(LATE_STEPS[-1], np.int64)
+    mean, square = (
+        rounded(size * case.rng.uniform(1, 2, zeros.shape), request.dtype) for size in (100, 0.01)
+    )
+    without_decay = AdamStep(*map(request.option, ("lr", "betas", "eps")))
+    change = without_decay(zeros, zeros, np.float64(mean), np.float64(square), step)
+    return case._replace(inputs=(np.clip(-change, -1e4, 1e4), zeros, mean, square, step))
 
 
 def _faulty(
@@ -130,20 +149,21 @@ KNOWN_BUGS = [
 ]
 
 
-def _spec(name: str, formula: type[AdamStep], other_decay: str) -> Spec:
+def _spec(name: str, layer_class: type[AdamStep], other_decay: str) -> Spec:
     return Spec(
         name=name,
-        formula=formula,
-        cases=cases,
-        sizes=SIZES,
-        counters=[4],
-        statistics={
-            "exp_avg": lambda layer, cache, *inputs: cache[0],
-            "exp_avg_sq": lambda layer, cache, *inputs: cache[1],
-        },
-        default_outputs=lambda options: OUTPUTS,
-        in_place=lambda weight, grad, mean, square, step: dict(
-            zip(OUTPUTS, (weight, mean, square), strict=True)
+        layer_class=layer_class,
+        subtle_options=["weight_decay"],
+        inputs=step_inputs(kinds, arrays)._replace(counters=[4]),
+        outputs=Outputs(
+            statistics={
+                "exp_avg": lambda layer, cache, *inputs: cache[0],
+                "exp_avg_sq": lambda layer, cache, *inputs: cache[1],
+            },
+            default=lambda options: OUTPUTS,
+            in_place=lambda weight, grad, mean, square, step: dict(
+                zip(OUTPUTS, (weight, mean, square), strict=True)
+            ),
         ),
         known_bugs=[_bug(other_decay, other_decay=True), *KNOWN_BUGS],
     )

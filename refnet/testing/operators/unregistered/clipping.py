@@ -1,20 +1,19 @@
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
 from refnet.core import checks
 from refnet.core.layer import Layer
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import LARGEST, CaseInputs, CaseRequest, Inputs
 from refnet.testing.conventions import Amendment, CandidateRun, Convention
 from refnet.testing.known_bugs import KnownBug
 from refnet.testing.numerics.passes import OUTPUT, named_outputs
 from refnet.testing.numerics.precision import largest
-from refnet.testing.operators.optimizers.steps import step_bug
-from refnet.testing.sizes import Size, SizeSpec
-from refnet.testing.spec import Spec
+from refnet.testing.operators.unregistered.steps import step_bug
+from refnet.testing.spec import Outputs, Spec
 
 NORM = "norm"
 # The norm in each kind of case, as a multiple of max_norm.
@@ -53,42 +52,51 @@ def _norm(*grads: Any) -> Any:
 # Cases
 
 
-def cases(request: CaseRequest) -> Iterator[CaseInputs]:
-    max_norm = request.option("max_norm")
-
-    def case(kind: str, grads: list[np.ndarray], norm: float) -> CaseInputs:
-        factor = min(norm, largest(request.dtype) / 2) / _norm(*grads)
-        if kind == "nan":
-            grads[-1][-1] = np.nan
-        return CaseInputs(kind, grads[0].size, tuple(factor * grad for grad in grads))
-
-    for n in (4, 1025):
-        sizes = request.fit(elements=n, tensors=3)
-        for kind, multiples in NORMS.items():
-            for turn, multiple in enumerate(multiples):
-                grads = _gradients(request, request.rng(kind, n, turn), **sizes)
-                # The last element of one tensor makes most of the norm. The tensors take turns.
-                if kind == "spike":
-                    grads[turn % len(grads)][-1] = 10 * _norm(*grads)
-                yield case(kind, grads, multiple * max_norm)
-        # The squares overflow float16, and the norm does not.
-        yield case("large-sum", _gradients(request, request.rng("large-sum", n), **sizes), 20_000)
-    rng = request.rng("rank")
-    yield case(
-        "rank", [rng.normal(size=shape) for shape in ((8, 16), (8,), (2, 4, 4))], 3 * max_norm
-    )
-    for sizes in request.sweep():
-        yield case("sizes", _gradients(request, request.rng("sizes", sizes), **sizes), 3 * max_norm)
+def norms(request: CaseRequest) -> Iterator[CaseInputs]:
+    """In place of inputs, each case has a multiple of max_norm and its turn, for `gradients`."""
+    wanted = ({"tensors": 3, "elements": 4}, {"tensors": 3, "elements": 1025})
+    # In "large-sum" the squares overflow float16, and the norm does not.
+    for kind, multiples in (NORMS | {"large-sum": (20_000 / request.option("max_norm"),)}).items():
+        for turn, multiple in enumerate(multiples):
+            yield from (
+                c._replace(inputs=(multiple, turn)) for c in request.draw(kind, *wanted, key=turn)
+            )
+    yield from request.draw("rank", {"tensors": 3, "elements": 128})
 
 
-def _gradients(
-    request: CaseRequest, rng: Generator, tensors: int, elements: int
-) -> list[np.ndarray]:
+def gradients(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """Vectors of unequal lengths and sizes. The first is the longest."""
-    request.check_fits("sizes", tensors * elements)
-    others = [request.fit(elements=int(n)) for n in rng.integers(elements, size=tensors - 1) + 1]
-    lengths = [elements, *(min(sizes["elements"], elements) for sizes in others)]
-    return [rng.normal(0, rng.uniform(0.5, 2), length) for length in lengths]
+    (tensors, elements), rng = case.sizes.values(), case.rng
+    multiple, turn = case.inputs or (3, 0)
+    request.check_fits(case.kind, tensors * elements)
+    # The two draws of a second call need the same lengths, so the sizes alone decide those.
+    shorter = request.rng(case.sizes).integers(elements, size=tensors - 1) + 1
+    fitted = (request.fit({"elements": int(n)}) or case.sizes for n in shorter)
+    lengths = [elements, *(min(sizes["elements"], elements) for sizes in fitted)]
+    grads = [rng.normal(0, rng.uniform(0.5, 2), length) for length in lengths]
+    # The last element of one tensor makes most of the norm. The tensors take turns.
+    if case.kind == "spike":
+        grads[turn % tensors][-1] = 10 * _norm(*grads)
+    norm = min(multiple * request.option("max_norm"), largest(request.dtype) / 2)
+    factor = norm / _norm(*grads)
+    grads = [factor * grad for grad in grads]
+    if case.kind == "nan":
+        grads[-1][-1] = np.nan
+    if case.kind == "rank":
+        grads = [grad.reshape(math.gcd(grad.size, 8), 1, -1) for grad in grads]
+    yield case._replace(inputs=tuple(grads))
+
+
+INPUTS = Inputs(
+    "",
+    without=["strided", "long-sum", "many-rows"],
+    largest={"tensors": 129, "elements": LARGEST},
+    widths=["elements"],
+    # A sum of many more terms than this allows would leave the norm inconclusive.
+    work=lambda sizes, budget: sizes["tensors"] * (3 * sizes["elements"] + 500),
+    extra=norms,
+    finish=gradients,
+)
 
 
 # Conventions
@@ -147,17 +155,14 @@ KNOWN_BUGS = [
 
 SPEC = Spec(
     name="clip_grad_norm",
-    formula=ClipGradNorm,
-    cases=cases,
-    sizes=SizeSpec(
-        {"tensors": Size(129), "elements": Size(65_537, is_width=True)},
-        lambda case: {"tensors": len(case.inputs), "elements": case.width},
-        max_work=200_000,  # A sum of many more terms in order would leave the norm inconclusive.
+    layer_class=ClipGradNorm,
+    inputs=INPUTS,
+    outputs=Outputs(
+        statistics={NORM: lambda layer, cache, *grads: cache},
+        default=lambda options: (OUTPUT, NORM),
+        in_place=lambda *grads: {OUTPUT: grads},
+        any_wider=True,  # The squares are often added up in float64.
     ),
-    statistics={NORM: lambda layer, cache, *grads: cache},
-    default_outputs=lambda options: (OUTPUT, NORM),
-    in_place=lambda *grads: {OUTPUT: grads},
-    any_wider_result=True,  # The squares are often added up in float64.
     conventions=[
         Convention("norm plus 1e-6", "the factor is max_norm / (norm + 1e-6)", _with_offset),
         Convention(
