@@ -5,6 +5,7 @@ chosen by the type of their argument (`functools.singledispatch`), and the other
 back end.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from refnet.cpu.rotary import cos_and_sin
 from refnet.testing.numerics.precision import unit_roundoff
 from refnet.testing.numerics.tracking.array import Tracked, stored
 from refnet.testing.numerics.tracking.duck_array import plain
-from refnet.testing.numerics.tracking.rules import MARGIN, exact_if_not_finite
+from refnet.testing.numerics.tracking.rules import MARGIN, NOTABLE_DRIFT, exact_if_not_finite
 
 
 @row_sum.register(Tracked)
@@ -61,11 +62,15 @@ def starting_from_the_bias(
     """A kernel may set its accumulator to the bias and add the products to that, as a GEMM may.
 
     Each product that is not 0 then rounds the bias once more, and small ones can all round alike.
+    A tensor core loses as much again for each block of them.
     """
     y = forward(x, weight, bias, *options)
     if not isinstance(bias, Tracked):
         return y
     terms = forward(*(np.float32(plain(a) != 0) for a in (x, weight)), None, *options)
+    if block := y.tracker.products_per_block:
+        y.tracker.met_drift |= bool(np.any(terms > NOTABLE_DRIFT) and bias.value.any())
+        terms = terms + np.minimum(terms, math.ceil(math.prod(weight.shape[1:]) / block))
     one_rounding = unit_roundoff(y.tracker.precision.accumulator) * np.abs(bias.value)
     worst = terms * one_rounding.reshape(-1, *[1] * (y.ndim - 2))  # The channels are on axis 1.
     return Tracked(y.tracker, *exact_if_not_finite(y.value, y.error + worst / MARGIN))

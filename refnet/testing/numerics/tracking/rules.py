@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ MARGIN = 4  # a result may be this many errors from the reference
 # A sum is inconclusive if its tolerance passes this fraction of the sum of its terms' magnitudes.
 USELESS_ALLOWANCE = 0.01
 BLOCK = 128  # the longest run that a blocked sum adds in order, until n passes BLOCK²
+NOTABLE_DRIFT = 64  # truncations. Fewer stay within what the test for bias allows any sum.
+STRETCHES = 16  # in which a product's partial sums are followed, of at least BLOCK terms each
 PRODUCT_ROWS = 512
 CHUNK = 2**14  # elements at a time, so that the temporaries stay in the cache
 
@@ -38,11 +40,30 @@ class Tracker:
     absolute_tails: bool = False  # exp, tanh and the like have absolute and not relative accuracy
     accurate_logs: bool = False  # a log-probability near 0 keeps its relative accuracy
     ties_in_doubt: bool = False  # x > 0 may go either way at 0, as the slope at a kink may
+    only_drift: bool = False  # see `of_drift`
 
     from_stored_output: bool = False  # whether the running function may start from its stored y
     longest_useless_sum: int = 0
     # Whether some values were turned into a plain array, which dropped their errors.
     lost_track: bool = False
+    met_drift: bool = False  # whether some product's errors may lean one way
+
+    @property
+    def products_per_block(self) -> int:
+        """The fewest that a tensor core of any card adds at once, or 0 if none can be in use."""
+        if self.precision.tf32:
+            return 4
+        return 8 if self.only_drift or self.precision.storage.itemsize == 2 else 0
+
+    def of_drift(self) -> "Tracker":
+        """The rules of a run that shows how far the drift of tensor cores moves each result.
+
+        It leaves out the errors that go either way: the roundings to 16 bits, and the random part
+        of each product's error.
+        """
+        wide = self.precision.accumulator
+        precision = replace(self.precision, storage=wide, compute=wide)
+        return replace(self, precision=precision, only_drift=True)
 
 
 def root_sum_square(terms: Sequence[Any]) -> np.ndarray:
@@ -132,7 +153,8 @@ def summed(tracker: Tracker, terms: Pair, add_up: Callable[[Any], Any], n: Any) 
     total, magnitude = add_up(terms.value), add_up(np.abs(terms.value))
     if tracker.precision.blocked:
         n = np.minimum(n, np.maximum(BLOCK, np.sqrt(n)))
-    allowance = _summation_allowance(tracker, n, total, magnitude, [terms.value])
+    error = np.sqrt(n) * magnitude + n / 8 * np.abs(total)  # n / 8: equal terms round alike
+    allowance = _summation_allowance(tracker, error, n, total, magnitude, [terms.value])
     return exact_if_not_finite(total, add_up(terms.error) + allowance)
 
 
@@ -153,7 +175,10 @@ def _product_of_rows(tracker: Tracker, a: Pair, b: Pair) -> Pair:
     """The operands' errors add by root-sum-square, unless they are correlated."""
     total, magnitude = a.value @ b.value, np.abs(a.value) @ np.abs(b.value)
     n = _nonzero_terms(a.value, b.value)
-    terms = [_summation_allowance(tracker, n, total, magnitude, [a.value, b.value])]
+    error = _drift(tracker, a.value, b.value, total) / MARGIN
+    if not tracker.only_drift:
+        error = np.sqrt(n) * magnitude + np.maximum(n / 8 * np.abs(total), error)
+    terms = [_summation_allowance(tracker, error, n, total, magnitude, [a.value, b.value])]
 
     # Equal values round equally, so their errors are correlated. Adding the errors with the signs
     # of their values covers that case.
@@ -163,10 +188,38 @@ def _product_of_rows(tracker: Tracker, a: Pair, b: Pair) -> Pair:
     if b.error.any():
         correlated = np.abs(a.value @ np.copysign(b.error, b.value))
         terms.append(np.fmax(_root_product(a.value, b.error), correlated))
-    # TF32 may truncate its operands. Then every term shrinks, and the errors do not cancel.
-    if tracker.precision.tf32:
-        terms.append(TF32_UNIT * (2 * _root_product(a.value, b.value) + np.abs(total)))
+    # TF32 may truncate its operands. Then every term shrinks, as it does when it is added, so the
+    # two errors add in full. A constant operand may lose 2 units, and a varied one loses up to 1 on
+    # average, so the mean error may be 3, which is half of the tolerance for an error of 1.5.
+    if tracker.precision.tf32 and tracker.only_drift:
+        terms[0] = terms[0] + TF32_UNIT * 1.5 * np.abs(total)
+    elif tracker.precision.tf32:
+        terms[0] = terms[0] + TF32_UNIT * (2 * _root_product(a.value, b.value) + np.abs(total))
     return exact_if_not_finite(total, root_sum_square(terms))
+
+
+def _drift(tracker: Tracker, a: np.ndarray, b: np.ndarray, total: np.ndarray) -> Any:
+    """The most that a tensor core's truncations take from a @ b, in unit roundoffs.
+
+    It aligns a block of products with the sum so far, and truncates each toward 0, by up to a unit
+    roundoff of that sum. Those of opposite signs cancel. Then it truncates the new sum, by as much
+    again. `refnet.emulator.codegen.dot_products` has the exact rule.
+    """
+    if not tracker.products_per_block:
+        return 0
+    length = max(BLOCK, math.ceil(a.shape[-1] / STRETCHES))
+    before = count = forward = backward = np.zeros(())  # a kernel may start from either end
+    for start in range(0, a.shape[-1], length):
+        stretch = slice(start, start + length)
+        x, y = a[..., stretch], b[..., stretch, :] if b.ndim > 1 else b[stretch]
+        blocks = math.ceil(x.shape[-1] / tracker.products_per_block)
+        truncations = np.abs(np.sign(x) @ np.sign(y)) + np.minimum(blocks, _nonzero_terms(x, y))
+        after = before + x @ y
+        forward = forward + truncations * np.maximum(abs(before), abs(after))
+        backward = backward + truncations * np.maximum(abs(total - before), abs(total - after))
+        before, count = after, count + truncations
+    tracker.met_drift |= tracker.precision.tf32 or bool(np.any(count > NOTABLE_DRIFT))
+    return np.maximum(forward, backward)
 
 
 def _nonzero_terms(a: np.ndarray, b: np.ndarray) -> Any:
@@ -184,12 +237,17 @@ def _root_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _summation_allowance(
-    tracker: Tracker, n: Any, total: np.ndarray, magnitude: np.ndarray, factors: list[np.ndarray]
+    tracker: Tracker,
+    error: np.ndarray,
+    n: Any,
+    total: np.ndarray,
+    magnitude: np.ndarray,
+    factors: list[np.ndarray],
 ) -> np.ndarray:
-    """What adding n terms in order may lose. The n / 8 is for equal terms, which round alike."""
+    """What adding n terms may lose, given that `error` in unit roundoffs of the accumulator."""
     precision = tracker.precision
     unit = unit_roundoff(precision.accumulator)
-    allowance = unit * (np.sqrt(n) * magnitude + n / 8 * np.abs(total))
+    allowance = unit * error
     if tracker.exact_integer_sums and all(np.array_equal(x, np.rint(x)) for x in factors):
         allowance = np.where(magnitude * unit < 1, 0, allowance)
     if np.any(MARGIN * allowance > USELESS_ALLOWANCE * magnitude):
