@@ -43,6 +43,7 @@ class Expected(NamedTuple):
     caution: str = ""  # why being outside it may be no fault
     is_stated: bool = False  # by the user, and not computed
     dtype: np.dtype | None = None  # the result's, if that is not the check's own
+    drift: np.ndarray | None = None  # the mean error that tensor cores may cause, if it is notable
 
     def for_result(self, got: np.ndarray, precision: Precision) -> "Expected":
         """A result that is stored in a wider type than the inputs has been spared one rounding."""
@@ -93,12 +94,16 @@ def reference(
 
     def run(backend: TrackingBackend) -> Reference:
         def expect(result: Any, dtype: np.dtype | None) -> Expected:
-            return _expected(backend.asarray(result, float), dtype)
+            stored_as = None if backend.tracker.only_drift else dtype  # rounding does not drift
+            return _expected(backend.asarray(result, float), stored_as)
 
         return _run(layer, backend, inputs, dy, expect, wanted, options)
 
     backend = TrackingBackend(tracker)
     expected = run(backend)
+    if tracker.met_drift:  # On average a truncation loses half of the most that it can.
+        for name, drifted in run(TrackingBackend(tracker.of_drift())).items():
+            expected[name] = expected[name]._replace(drift=drifted.allowed / 2)
     is_deep = backend.steps > DEEP * (1 if dy is None else 3)
     if not (is_deep or (layer._tree().layers and _is_wide(next(iter(expected.values()))))):
         return expected
