@@ -1,7 +1,8 @@
 """Errors that lean one way, though each is within its tolerance.
 
 Rounding to nearest errs upward as often as downward, so its errors cancel in a sum. Biased errors
-add up, layer after layer and step after step.
+add up, layer after layer and step after step. Tensor cores do truncate as they add, so the drift
+that this causes is allowed.
 """
 
 import numpy as np
@@ -13,6 +14,7 @@ from refnet.testing.verdicts.comparison import Comparison, failure
 MAX_ELEMENTS = 2**16  # more would add time and no certainty
 ENOUGH = 32  # independent observations
 STANDARD_ERRORS = 6
+MOST_DRIFT = 3 / 4  # of the tolerance, which TF32 reaches if one operand is constant
 TRUNCATION_BIAS = 0.72  # truncation's mean relative error, in unit roundoffs: 1 / (2 ln 2)
 
 
@@ -20,22 +22,30 @@ def find_bias(
     name: str, got: np.ndarray, expected: Expected, precision: Precision
 ) -> Comparison | None:
     """A failure if the errors of a result that has passed element by element are biased."""
-    if got.size < 2 * ENOUGH or got.dtype.kind in "biu" or precision.tf32:  # TF32 may truncate
+    if got.size < 2 * ENOUGH or got.dtype.kind in "biu":
         return None
     value, allowed, found = map(_sample, (expected.value, expected.allowed, got))
+    drift = np.zeros(value.shape) if expected.drift is None else _sample(expected.drift)
     with np.errstate(all="ignore"):
         usable = np.isfinite(found + value + allowed) & (allowed > 0)
         usable &= np.abs(value) > 2**11 * underflow(got.dtype)
         # Measured from the correctly rounded result, the errors of a good kernel are mostly 0.
         nearest = rounded(value, got.dtype).astype(np.float64)
         errors = np.where(usable, found - nearest, 0)
+        # Through a deep network the drift is overstated, and the tolerance is the better guide.
+        share = np.fmin(drift / allowed, MOST_DRIFT)
         # A rounded constant or a library's exp may err one way throughout, by the compute type's
         # unit roundoff. Only if the result's is far larger can its own rounding be made out.
         unit = unit_roundoff(got.dtype)
         if unit <= unit_roundoff(precision.compute):
-            return _mean_error(name, value, errors / allowed, usable, np.asarray(1 / 3))
-        limit = TRUNCATION_BIAS / 2 * unit * np.abs(value) / allowed
-        truncation = _truncation(name, got.dtype, value, errors, usable)
+            # TF32's tolerance is mostly for its operands, whose mean error the drift includes.
+            is_all_drift = precision.tf32 and expected.drift is not None
+            limit = share if is_all_drift else np.maximum(share, 1 / 3)
+            return _mean_error(name, value, errors / allowed, usable, limit)
+        limit = share + TRUNCATION_BIAS / 2 * unit * np.abs(value) / allowed
+        # To drift by half of the last place and then round gives the same result as to truncate.
+        is_steady = drift < TRUNCATION_BIAS * unit * np.abs(value)
+        truncation = _truncation(name, got.dtype, value, errors, usable & is_steady)
         return truncation or _mean_error(name, value, errors / allowed, usable, limit)
 
 
