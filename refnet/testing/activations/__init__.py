@@ -6,19 +6,19 @@ pass is then repeated in Monte Carlo arithmetic, to learn how far rounding alone
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refnet._util.dtypes import as_dtype
 from refnet.core.backends import CPU
 from refnet.core.layer import Layer
 from refnet.core.names import a_few
 from refnet.testing.activations.files import read_activations
 from refnet.testing.activations.in_place import follow_overwrites
+from refnet.testing.activations.mixed_precision import judge_each_in_its_type, types_of_run
 from refnet.testing.activations.pairing import (
     CALLER,
     INPUT_NAMES,
@@ -26,23 +26,15 @@ from refnet.testing.activations.pairing import (
     as_array,
     check_names,
     pair_up,
-    type_of_run,
 )
-from refnet.testing.activations.replay import INPUT, Place, layers_by_name, replay
+from refnet.testing.activations.replay import INPUT, ROOT, Place, layers_by_name, replay
 from refnet.testing.activations.report import ActivationReport
-from refnet.testing.activations.verdict import RUNS, LayerResult, judge_layer
+from refnet.testing.activations.rounding import FLOAT64, as_type
+from refnet.testing.activations.verdict import LayerResult
 from refnet.testing.numerics.passes import check_is_layer
-from refnet.testing.numerics.precision import (
-    float_type,
-    is_float,
-    rounded,
-    underflow,
-    unit_roundoff,
-)
+from refnet.testing.numerics.precision import float_type
 from refnet.testing.numerics.tensors import is_array
-from refnet.testing.numerics.tracking.monte_carlo import MonteCarloBackend
-
-FLOAT64 = np.dtype(np.float64)
+from refnet.testing.verdicts.comparison import Comparison
 
 
 def check_activations(
@@ -55,17 +47,16 @@ def check_activations(
     """Judge another implementation's outputs of any of `model`'s children, by their names.
 
     `theirs` is a dict, or a safetensors or .npz file. `dtype` is the type in which that
-    implementation ran, which by default is read from its arrays. The names are those of PyTorch's
-    `named_modules()`, and the model's own output is "" or "logits".
+    implementation ran. By default each layer's is read from its arrays. The names are those of
+    PyTorch's `named_modules()`, and the model's own output is "" or "logits".
     """
     check_is_layer(CALLER, model)
     their_type = None if dtype is None else float_type(dtype)
     inputs, theirs, layers = _taken_in(inputs), _as_dict(theirs), layers_by_name(model)
     check_names(theirs, layers, getattr(model, "without_counterpart", ()))
 
-    twin = model._converted(CPU, FLOAT64)
     ours: dict[Place, np.ndarray] = {}
-    replay(twin, _as_type(inputs, FLOAT64), ours.setdefault)
+    replay(model._converted(CPU, FLOAT64), as_type(inputs, FLOAT64), ours.setdefault)
     paired = pair_up(theirs, layers, ours)
     activations = follow_overwrites(paired, ours)
     if not activations:
@@ -74,16 +65,8 @@ def check_activations(
             f"{CALLER}: theirs has no output of a layer that the model calls; {expected}"
         )
 
-    notes = []
-    if their_type is None:
-        their_type, note = type_of_run(activations, ours)
-        notes += [note] * bool(note)
-    precision = max(their_type, model.dtype or their_type, key=unit_roundoff)
-    if precision != their_type:
-        notes.append(
-            f"Theirs are {their_type}, but the model's weights are {precision}. For a finer check, "
-            f"pass a model in {their_type}."
-        )
+    types = types_of_run(model, activations, ours, their_type)
+    notes = list(types.notes)
     if unjudged := [n for n in theirs if n not in {*INPUT_NAMES, *(a.name for a in activations)}]:
         notes.append(f"Not judged, since the model makes no such output: {a_few(unjudged)}.")
     if [a.place for a in activations] != [a.place for a in paired]:
@@ -94,58 +77,15 @@ def check_activations(
 
     unseen = _unseen_before(activations, ours)
     ours.clear()  # for its memory
-    results = _judged(twin, inputs, activations, precision, precision != their_type)
+    results = judge_each_in_its_type(model, inputs, activations, types)
     rows = tuple(
         replace(r, unseen=unseen[a.place]) for r, a in zip(results, activations, strict=True)
     )
-    if dtype is None and _may_be_narrower(rows, precision):
+    if dtype is None and _may_be_narrower(rows, types.run):
         notes.append("If their weights or products have 16 bits, or are TF32, say so with dtype=.")
-    return ActivationReport(f"{type(model).__name__}'s activations in {precision}", rows, (*notes,))
-
-
-def _judged(
-    twin: Layer,
-    inputs: tuple[Any, ...],
-    activations: list[Activation],
-    precision: np.dtype,
-    weights_are_rounded: bool,
-) -> list[LayerResult]:
-    given = {a.place: a.array for a in activations}
-
-    def run(
-        inputs: tuple[Any, ...], see: Callable[[Place, Any], None], take: Callable[[Any], Any]
-    ) -> None:
-        def visit(place: Place, y: np.ndarray) -> np.ndarray:
-            if place not in given:
-                return y
-            see(place, y)
-            return take(given[place].astype(y.dtype))
-
-        replay(twin, inputs, visit)
-
-    expected: dict[Place, np.ndarray] = {}
-    run(_as_type(inputs, FLOAT64), lambda place, y: expected.update({place: y.copy()}), np.asarray)
-
-    backend = MonteCarloBackend(precision)
-    _move_to(backend, twin, weights_are_rounded)
-    deviations: dict[Place, list[np.ndarray]] = {place: [] for place in given}
-
-    def stored(y: np.ndarray) -> np.ndarray:
-        """A fused kernel goes on with more digits than it writes out."""
-        return backend.perturbed(y, backend.unit) if is_float(y) else y
-
-    def note_deviation(place: Place, y: np.ndarray) -> None:
-        deviation = np.subtract(stored(y), expected[place], dtype=FLOAT64)
-        deviation = np.where(np.isfinite(deviation), deviation, 0)
-        deviations[place].append(rounded(deviation, as_dtype("bfloat16")))  # two digits are enough
-
-    inputs = tuple(map(backend.noisy, _as_type(_as_type(inputs, precision), FLOAT64)))
-    for _ in range(RUNS):
-        run(inputs, note_deviation, lambda x: backend.noisy(stored(x)))
-    return [
-        judge_layer(name, label, array, expected[place], deviations[place], underflow(precision))
-        for name, label, place, array in activations
-    ]
+    rows += tuple(_unchecked(name) for name in unjudged if not _is_enclosed(name, activations))
+    names = " and ".join(map(str, dict.fromkeys([types.run, *types.of])))
+    return ActivationReport(f"{type(model).__name__}'s activations in {names}", rows, (*notes,))
 
 
 def _may_be_narrower(rows: tuple[LayerResult, ...], precision: np.dtype) -> bool:
@@ -154,19 +94,14 @@ def _may_be_narrower(rows: tuple[LayerResult, ...], precision: np.dtype) -> bool
     return precision.itemsize > 2 and len(errors) > len(rows) / 4 and max(errors) < 0.05
 
 
-def _move_to(backend: MonteCarloBackend, twin: Layer, weights_are_rounded: bool) -> None:
-    """Give the copy the weights that the other side may have: ours, as its type holds them.
+def _is_enclosed(name: str, activations: list[Activation]) -> bool:
+    """A fault in a module that cannot be judged shows in the output of any module around it."""
+    return any(a.place.layer == ROOT or name.startswith(f"{a.name}.") for a in activations)
 
-    If it is ours that have lost digits, theirs may lie anywhere within a rounding.
-    """
-    for layer in (twin, *twin._tree().layers.values()):
-        layer.backend = backend
-    for parameter in dict.fromkeys(twin._state().values()):
-        if weights_are_rounded:
-            parameter.value = backend.perturbed(parameter.value, unit_roundoff(backend.dtype))
-        else:
-            parameter.value[...] = rounded(parameter.value, backend.dtype)
-        parameter.value = backend.noisy(parameter.value)
+
+def _unchecked(name: str) -> LayerResult:
+    doubt = "cannot be judged. Give the output of a module that contains it too, or leave it out"
+    return LayerResult(name, name, np.nan, np.nan, Comparison(name, np.nan), doubt)
 
 
 def _unseen_before(
@@ -191,12 +126,6 @@ def _taken_in(inputs: Any) -> tuple[Any, ...]:
     return tuple(
         as_array(f"input {position}", x) if is_array(x) or isinstance(x, list) else x
         for position, x in enumerate(inputs)
-    )
-
-
-def _as_type(inputs: tuple[Any, ...], dtype: np.dtype) -> tuple[Any, ...]:
-    return tuple(
-        rounded(x, dtype) if isinstance(x, np.ndarray) and is_float(x) else x for x in inputs
     )
 
 

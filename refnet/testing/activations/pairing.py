@@ -9,7 +9,7 @@ import numpy as np
 
 from refnet._util.dtypes import as_dtype, is_float_type
 from refnet.testing.activations.replay import INPUT, ROOT, Place
-from refnet.testing.numerics.precision import is_float, rounded, unit_roundoff
+from refnet.testing.numerics.precision import is_float
 from refnet.testing.numerics.tensors import is_array, to_host
 
 CALLER = "check_activations"
@@ -144,31 +144,3 @@ def distance(array: np.ndarray, ours: np.ndarray) -> float:
     with np.errstate(all="ignore"):
         total = np.abs(_like(array, ours).astype(np.float64) - ours).sum()
     return float(np.nan_to_num(total, nan=np.finfo(float).max))
-
-
-def type_of_run(
-    activations: list[Activation], ours: Mapping[Place, np.ndarray]
-) -> tuple[np.dtype, str]:
-    """The coarsest type among their arrays, and a note if it shows only in the values.
-
-    Widening leaves the values as they were. So an array was once bfloat16 if all its values fit
-    that type, while ours do not.
-    """
-    floats = [a for a in activations if is_float(a.array)]
-    stored = max((a.array.dtype for a in floats), key=unit_roundoff, default=np.dtype(np.float64))
-    for dtype in map(as_dtype, ("bfloat16", "float16", "float32")):
-        if dtype.itemsize >= stored.itemsize:
-            break
-        for a in floats:
-            if _holds(dtype, a.array) and not _holds(dtype, ours[a.place]) and _is_varied(a.array):
-                return dtype, f"{a.label} holds only {dtype} values, so it is taken as widened."
-    return stored, ""
-
-
-def _holds(dtype: np.dtype, array: np.ndarray) -> bool:
-    return np.array_equal(rounded(array, dtype).astype(array.dtype), array, equal_nan=True)
-
-
-def _is_varied(array: np.ndarray) -> bool:
-    """Zeros, or the 0 and 1 of a saturated sigmoid, fit every type."""
-    return len(np.unique(array[np.isfinite(array) & (array != np.rint(array))])) >= 4

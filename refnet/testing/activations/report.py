@@ -35,9 +35,11 @@ class ActivationReport(TableReport):
             for r in self.layers
         ]
         notes = list(self.notes)
-        if doubtful := [r for r in self.layers if r.verdict == "inconclusive"]:
-            labels = a_few([r.label for r in doubtful])
-            notes.append(f"Inconclusive: {labels}. The first {doubtful[0].doubt}.")
+        doubtful = [r for r in self.layers if r.verdict == "inconclusive"]
+        for doubt in dict.fromkeys(r.doubt for r in doubtful):
+            labels = [r.label for r in doubtful if r.doubt == doubt]
+            subject = "Each" if len(labels) > 1 else "It"
+            notes.append(f"Inconclusive: {a_few(labels)}. {subject} {doubt}.")
         if wrong := next((r for r in self.layers if r.verdict == "FAILED"), None):
             notes.append(
                 f"First wrong: {wrong.label}, with an error of {wrong.error:.1e} where "

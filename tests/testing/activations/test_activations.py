@@ -46,15 +46,16 @@ class Net(refnet.Layer):
         return tape.finish(x)
 
 
-def port(model, x, dtype="float32", fault=None):
-    """Net in plain NumPy, with every step rounded to `dtype`. The fault is in block 1."""
+def port(model, x, dtype="float32", fault=None, casts=None, gains=None):
+    """Net in plain NumPy, with every step rounded to `dtype`. The fault is in block 1.
+
+    `casts` and `gains` give some outputs, by name, another type or a wrong factor.
+    """
     outputs = {}
 
-    def stored(array):
-        return array.astype(as_dtype(dtype))
-
     def keep(name, array):
-        outputs[name] = stored(array)
+        array = array * (gains or {}).get(name, 1)
+        outputs[name] = array.astype(as_dtype((casts or {}).get(name, dtype)))
         return outputs[name].astype(np.promote_types(outputs[name].dtype, np.float32))
 
     w = {name: keep("", param) for name, param in model.params.items()}
@@ -113,7 +114,11 @@ def subset(theirs, which):
 
 @pytest.mark.parametrize("which", SUBSETS)
 def test_a_correct_port_passes_in_its_own_type(model, x, dtype, which):
-    report = check_activations(model, (x,), subset(port(model, x, dtype), which))
+    theirs = subset(port(model, x, dtype), which)
+    report = check_activations(model, (x,), theirs)
+    if len(theirs) == 1 and dtype.itemsize == 2:  # It may as well be a cast of a float32 run.
+        assert report.verdict == "inconclusive" and f'give dtype="{dtype}"' in str(report)
+        report = check_activations(model, (x,), theirs, dtype=dtype)
     report.assert_ok()
     assert report.first_wrong is None
     coarser = "float32" if dtype == np.float64 else dtype  # the model's weights are float32
@@ -191,14 +196,71 @@ def test_widened_arrays_are_recognised(model, x, dtype):
 def test_types_may_differ_between_the_weights_the_run_and_the_file(model, x, which):
     exact = subset(port(model, x), which)
     narrowed = {name: y.astype(BFLOAT16) for name, y in exact.items()}
-    check_activations(model, (x,), narrowed).assert_ok()
+    check_activations(model, (x,), narrowed, dtype="bfloat16").assert_ok()
 
     report = check_activations(model.astype("bfloat16"), (x,), exact)
-    assert report.ok and "For a finer check, pass a model in float32" in str(report)
+    assert report.verdict == "inconclusive" and "Pass a model in float32" in str(report)
 
     with_rounded_weights = subset(port(model.astype("bfloat16"), x), which)
     assert "say so with dtype=" in str(check_activations(model, (x,), with_rounded_weights))
     check_activations(model, (x,), with_rounded_weights, dtype="bfloat16").assert_ok()
+    check_activations(model.astype("bfloat16"), (x,), with_rounded_weights).assert_ok()
+
+
+def not_ok(report):
+    return {row.name: row.verdict for row in report.layers if row.verdict != "ok"}
+
+
+def test_narrow_weights_excuse_only_the_layers_that_have_weights(model, x):
+    narrow = model.astype("bfloat16")
+    theirs = port(narrow, x, gains={"blocks.1.mlp.0": 1.001, "blocks.1.mlp.1": 1.003})
+    found = not_ok(check_activations(narrow, (x,), theirs))
+    assert found == {"blocks.1.mlp.0": "inconclusive", "blocks.1.mlp.1": "FAILED"}
+
+
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("stray", ["blocks.0.mlp.0", "blocks.2.norm"])
+def test_a_stray_cast_hides_no_fault_in_another_layer(model, x, stray, dtype, widened):
+    for gain, fault in ((1, {}), (1.003, {"blocks.1.mlp.1": "FAILED"})):
+        theirs = port(model, x, dtype, casts={stray: "bfloat16"}, gains={"blocks.1.mlp.1": gain})
+        if widened:
+            theirs = {name: y.astype(np.float32) for name, y in theirs.items()}
+        report = check_activations(model, (x,), theirs)
+        assert not_ok(report) == {stray: "inconclusive"} | fault
+        assert f"It is bfloat16 in a {dtype} run" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("which", "stray", "faulty", "advice"),
+    [
+        ("all", "blocks.1.mlp.0", "blocks.1.mlp.1", "has a bfloat16 input"),
+        ("blocks", "blocks.2", "blocks.0", "Give their outputs too"),
+    ],
+)
+def test_an_error_that_a_cast_may_explain_is_inconclusive(model, x, which, stray, faulty, advice):
+    theirs = subset(port(model, x, casts={stray: "bfloat16"}, gains={faulty: 1.002}), which)
+    report = check_activations(model, (x,), theirs)
+    assert not_ok(report) == dict.fromkeys([stray, faulty], "inconclusive")
+    assert advice in str(report)
+
+
+@pytest.mark.parametrize("weights", ["float32", "bfloat16"])
+def test_the_float32_layers_of_a_mixed_run_are_held_to_float32(x, rng, weights):
+    model = Net()
+    for i in range(3):
+        model.params[f"blocks.{i}.norm.weight"][...] = rng.uniform(0.5, 2, WIDTH)
+    casts = {name: "bfloat16" for name in port(model, x) if "mlp" in name}
+    for gain, expected in ((1, {}), (1.003, {"blocks.1.norm": "FAILED"})):
+        theirs = port(model.astype(weights), x, casts=casts, gains={"blocks.1.norm": gain})
+        report = check_activations(model, (x,), theirs)
+        assert not_ok(report) == expected
+        assert report.title.endswith("in bfloat16 and float32")
+
+
+def test_a_name_that_nothing_checks_is_inconclusive(model, x):
+    theirs = {"blocks.0": port(model, x)["blocks.0"], "rotary_emb": np.ones(2)}
+    assert not_ok(check_activations(model, (x,), theirs)) == {"rotary_emb": "inconclusive"}
 
 
 @pytest.mark.thorough
