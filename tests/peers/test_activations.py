@@ -47,7 +47,8 @@ def test_transformers_passes(small, family, attention, dtype):
         bench.load_peer(family, folder, "float32", attention).to(getattr(torch, dtype)), x
     )
     for subset in bench.subsets(theirs).values():
-        report = check_activations(model, (x,), subset)
+        # One array does not show the type of the layers before it.
+        report = check_activations(model, (x,), subset, dtype=dtype if len(subset) == 1 else None)
         assert report.ok and report.title.endswith(f"in {dtype}"), report
 
 
@@ -57,6 +58,18 @@ def test_autocast_passes(small, family):
     with torch.autocast("cpu", torch.bfloat16):
         theirs = bench.collect(bench.load_peer(family, folder, "float32"), x)
     check_activations(model, (x,), theirs).assert_ok()
+
+
+def test_a_bfloat16_model_may_keep_its_norms_and_logits_in_float32(small):
+    folder, model, x = small("llama")
+    llama = bench.load_peer("llama", folder, "bfloat16")
+    for name, module in llama.named_modules():
+        if name.endswith(("norm", "lm_head")):
+            module.float()
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda module, args: args[0].to(module.weight.dtype))
+    report = check_activations(model, (x,), bench.collect(llama, x))
+    assert report.ok and report.title.endswith("in bfloat16 and float32"), report
 
 
 @pytest.mark.parametrize(("family", "fault"), FAULTS)
