@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from refnet._util.tables import Table
 from refnet.core.names import a_few
 from refnet.testing.activations.verdict import LayerResult
+from refnet.testing.verdicts.comparison import Verdict
 from refnet.testing.verdicts.report import TableReport
 
 _HEADINGS = ("layer", "result", "error", "allowed", "worst element")
@@ -26,7 +27,7 @@ class ActivationReport(TableReport):
         """
         return next((layer.name for layer in self.layers if layer.verdict == "FAILED"), None)
 
-    def _verdicts(self) -> set[str]:
+    def _verdicts(self) -> set[Verdict]:
         return {layer.verdict for layer in self.layers}
 
     def _table(self) -> Table:

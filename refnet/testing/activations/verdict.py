@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison, compare
+from refnet.testing.verdicts.comparison import TOO_WIDE, Comparison, Verdict, compare
 
 RUNS = 8
 # An element's error may be this many times its scale, which is about its standard deviation.
@@ -26,10 +26,10 @@ class LayerResult:
     unseen: tuple[str, ...] = ()  # the layers since the last judged one, which may share the blame
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         if self.error > self.allowed or self.worst.ratio > 1:
-            return "FAILED"
-        return "inconclusive" if self.doubt else "ok"
+            return Verdict.FAILED
+        return Verdict.INCONCLUSIVE if self.doubt else Verdict.OK
 
 
 def judge_layer(
