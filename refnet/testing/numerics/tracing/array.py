@@ -7,19 +7,24 @@ from typing import Any
 import numpy as np
 
 from refnet._util.dtypes import is_float_type
-from refnet.testing.numerics.tracing import derivatives
-from refnet.testing.numerics.tracing.trace import Moved, Node, Trace
-from refnet.testing.numerics.tracking.array import Tracked
+from refnet.testing.numerics.precision import is_float8
+from refnet.testing.numerics.tracing import casts, costs, derivatives
+from refnet.testing.numerics.tracing.trace import Moved, Node, Overwritten, Sliced, Trace
+from refnet.testing.numerics.tracking.array import COMPARISONS
 from refnet.testing.numerics.tracking.decompositions import DECOMPOSITIONS, UFUNC_METHODS
 from refnet.testing.numerics.tracking.duck_array import (
     DuckArray,
     UnknownFunction,
+    dtype_of,
+    is_basic,
     name_of,
     plain,
     result_kind,
 )
 
 PRIMITIVES: dict[Any, Callable[..., Any]] = {}  # as primitives.py defines them
+
+SCATTER_WORK = 3  # elements of work for each that is sorted, or is sent to a place of its own
 
 # From the gradient of a result to the gradient of one of its operands.
 Gradient = Callable[[Any], Any]
@@ -32,7 +37,8 @@ class LostTrack(UnknownFunction):
 class Traced(DuckArray):
     """`numbers` is a Tracked array or NumPy's. A constant does not depend on any float input.
 
-    No operation changes `numbers` in place, since the backward pass may still need them.
+    The backward pass may still need the numbers that an operation has read. So they are copied on
+    write: an assignment changes them in place only if nothing has read them since the last copy.
     """
 
     known = PRIMITIVES
@@ -41,11 +47,28 @@ class Traced(DuckArray):
         self, trace: Trace, numbers: Any, is_constant: bool, node: Node | None = None
     ) -> None:
         self.trace, self.is_constant, self.node = trace, is_constant, node
-        self.numbers = numbers if isinstance(numbers, DuckArray) else np.asarray(numbers)
+        self._numbers: Any = numbers if isinstance(numbers, DuckArray) else np.asarray(numbers)
+        self._is_shared = True
+
+    @property
+    def numbers(self) -> Any:
+        self._is_shared = True
+        return self._numbers
 
     @property
     def value(self) -> np.ndarray:  # type: ignore[override]
         return plain(self.numbers)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._numbers.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._numbers.dtype
+
+    def __len__(self) -> int:
+        return len(self._numbers)
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -69,52 +92,71 @@ class Traced(DuckArray):
 
     def moved(self, move: Callable[[np.ndarray], Any]) -> "Traced":
         y = self.numbers.moved(move) if isinstance(self.numbers, DuckArray) else move(self.numbers)
-        shape, size = self.shape, self.size
+        trace, shape = self.trace, self.shape
 
         def gradient(g: Any) -> Moved:
             """Moving an array of positions in the same way shows where each element came from."""
-            return Moved(g, np.asarray(move(np.arange(1, size + 1).reshape(shape))) - 1)
+            return Moved(g, np.asarray(move(trace.positions(shape))) - 1)
 
         return result_of(y, (self, gradient))
 
     def __getitem__(self, index: Any) -> Any:
-        index = plain(index)
-        part = self.moved(lambda array: array[index])
+        index, was_shared = self._checked(index), self._is_shared
+        if is_basic(index):
+            y = self._numbers[index]
+            part = result_of(y if was_shared else y.copy(), (self, lambda g: Sliced(g, index)))
+        else:
+            part = self.moved(lambda array: array[index])
+        self._is_shared = was_shared
         return part.value[()] if part.ndim == 0 and part.dtype.kind in "iu" else part
 
     def __setitem__(self, index: Any, new: Any) -> None:
-        index, shape = plain(index), self.shape
+        index, trace, shape = self._checked(index), self.trace, self.shape
+        new_shape, new_numbers = np.shape(plain(new)), numbers_of(new)
+        was_shared = self._is_shared
         if self.dtype.kind == "f":
-            old_numbers, new_numbers = as_floats(self, new)
+            y, new_numbers = as_floats(self, new)
         else:
-            old_numbers, new_numbers = self.value, plain(new)
-        y = old_numbers.copy()
+            y, new_numbers = self.value, plain(new)
+        if was_shared:
+            trace.spend(self.size)
+            y = y.copy()
         y[index] = new_numbers
-        new_shape = np.shape(plain(new))
 
-        def written() -> np.ndarray:
-            """For each element, its position in `new`, or -1."""
-            sources = np.full(shape, -1)
-            sources[index] = np.arange(np.prod(new_shape, dtype=int)).reshape(new_shape)
-            return sources
+        def gradient(g: Any) -> Any:
+            places = None if is_basic(index) else trace.positions(shape)[index]
+            return derivatives.of_assigned(g[index].copy(), new_shape, places)
 
-        self._become(
-            result_of(
-                y,
-                (self, lambda g: np.where(written() < 0, g, 0)),
-                (new, lambda g: Moved(g, written())),
-            )
-        )
+        operands = (new, gradient), (self, lambda g: Overwritten(index))
+        work = np.size(plain(y)[index]) * (1 if is_basic(index) else SCATTER_WORK)
+        self._become(result_of(y, *operands, work=work))
+        self._is_shared = False
+
+    def _checked(self, index: Any) -> Any:
+        """The bare index, once the trace has seen what it asks for."""
+        index = plain(index)
+        if self.trace.budget is not None:
+            for bound, length in costs.slice_bounds(self.shape, index):
+                self.trace.note_constant(bound, length)
+            if not is_basic(index):
+                self.trace.afford(costs.indexed_size(plain(self._numbers), index))
+        return index
 
     def _become(self, other: "Traced") -> None:
-        self.numbers, self.is_constant, self.node = other.numbers, other.is_constant, other.node
+        self._numbers, self.is_constant, self.node = other.numbers, other.is_constant, other.node
+        self._is_shared = True
 
     def astype(self, dtype: Any, **options: Any) -> "Traced":
-        if not is_float_type(np.dtype(dtype)):
-            if np.dtype(dtype).kind not in "biu":
-                raise UnknownFunction(f"a cast to {np.dtype(dtype)}")
-            return Traced(self.trace, _as_integers(self.numbers, dtype), is_constant=True)
+        dtype = np.dtype(dtype)
+        if dtype.kind in "biu":
+            integers = casts.as_integers(self.numbers, dtype)
+            self.trace.record(integers, ())
+            return Traced(self.trace, integers, is_constant=True)
         (x,) = as_floats(self)
+        if is_float8(dtype):  # the gradient passes straight through
+            return result_of(casts.as_float8(x, dtype), (self, lambda g: g), work=3 * x.size)
+        if not is_float_type(dtype):
+            raise UnknownFunction(f"a cast to {dtype}")
         return result_of(x.astype(dtype) if isinstance(x, DuckArray) else x, (self, lambda g: g))
 
     # NumPy's hooks
@@ -146,18 +188,6 @@ class Traced(DuckArray):
         return out
 
 
-def _as_integers(x: Any, dtype: Any) -> Any:
-    """A float that is within its error of a step, as in quantisation, may land on either side."""
-    integers = plain(x).astype(dtype)
-    if not isinstance(x, Tracked) or x.dtype.kind != "f" or integers.dtype == bool:
-        return integers
-    # A cast truncates. But a sum of whole numbers, as when a zero point is added, is exact in a
-    # kernel too, so it cannot fall just short and be truncated to the integer below.
-    step: Any = np.rint if np.array_equal(x.value, np.rint(x.value)) else np.trunc
-    error = step(x).error
-    return Tracked(x.tracker, integers, error) if error.any() else integers
-
-
 def traced_among(*arrays: Any) -> list[Traced]:
     return [x for x in arrays if isinstance(x, Traced)]
 
@@ -173,26 +203,43 @@ def numbers_of(x: Any) -> Any:
     return x.numbers if isinstance(x, Traced) else x
 
 
-def result_of(y: Any, *operands: tuple[Any, Gradient]) -> Traced:
+def result_of(y: Any, *operands: tuple[Any, Gradient], work: float | None = None) -> Traced:
     """Record an operation. Each operand comes with the function that gives its gradient."""
     traced = [(x, gradient) for x, gradient in operands if isinstance(x, Traced)]
-    trace, is_float = traced[0][0].trace, np.asarray(plain(y)).dtype.kind == "f"
-    node = trace.record(y, [(x.node, gradient) for x, gradient in traced if is_float])
-    return Traced(trace, y, all(x.is_constant for x, _ in traced), node)
+    trace, y = traced[0][0].trace, y if isinstance(y, DuckArray) else np.asarray(y)
+    sources = [(x.node, gradient) for x, gradient in traced] if y.dtype.kind == "f" else []
+    return Traced(trace, y, all(x.is_constant for x, _ in traced), trace.record(y, sources, work))
+
+
+def afford_broadcast(*arrays: Any) -> None:
+    if (trace := traced_among(*arrays)[0].trace).budget is not None:
+        trace.afford(np.broadcast(*plain(arrays)).size)
+
+
+def _note_constants(ufunc: Any, args: tuple[Any, ...]) -> None:
+    """Note a number that an array of positions meets, as in i - j < 1024."""
+    for x in traced_among(*args):
+        if x.trace.budget is not None and x.is_constant and x.ndim and ufunc is not np.multiply:
+            for number in plain(args):
+                is_whole = x.dtype.kind in "iu" and dtype_of(number).kind in "iu"
+                if np.ndim(number) == 0 and (is_whole or ufunc in COMPARISONS):
+                    x.trace.note_constant(np.asarray(number)[()], x.shape)
 
 
 def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
+    afford_broadcast(*args)
+    _note_constants(ufunc, args)
     name, kind = ufunc.__name__, result_kind(ufunc, args)
     if kind == "c":
         return _on_constants(ufunc, "complex numbers", args, {})
     if kind != "f":  # a comparison, or arithmetic on integers
-        has_floats = any(np.asarray(plain(x)).dtype.kind == "f" for x in args)
+        has_floats = any(dtype_of(x).kind == "f" for x in args)
         y = ufunc(*(as_floats(*args) if has_floats else map(numbers_of, args)))
         return result_of(y, *((x, np.copy) for x in args))
 
     # A Python number stays one, so that multiplying by 1 is seen to round nothing.
-    pairs = zip(args, as_floats(*args), strict=True)
-    operands = [x if isinstance(x, int | float) else numbers for x, numbers in pairs]
+    arrays = iter(as_floats(*(x for x in args if not isinstance(x, int | float))))
+    operands = [x if isinstance(x, int | float) else next(arrays) for x in args]
     y = ufunc(*operands)
 
     def gradient(position: int, g: Any) -> Any:

@@ -99,6 +99,8 @@ def of_elementwise(name: str, position: int, g: Any, y: Any, operands: list[Any]
 
 def summed_to(shape: tuple[int, ...], g: Any) -> Any:
     """The gradient of broadcasting."""
+    if g.shape == shape:
+        return g
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = tuple(axis for axis, n in enumerate(padded) if n != g.shape[axis])
     return np.reshape(np.sum(g, axes) if axes else g, shape)
@@ -129,11 +131,33 @@ def of_extreme(g: Any, y: Any, x: Any, axes: tuple[int, ...]) -> Any:
     return g * weights
 
 
+def of_assigned(g: Any, shape: tuple[int, ...], places: np.ndarray | None) -> Any:
+    """For values of this shape that were assigned to part of an array, from that part's gradient.
+
+    `places` are the flat positions written, if one may be written twice. The last value stays.
+    """
+    if places is not None:
+        stays = np.zeros(places.size, bool)
+        stays[np.unique(places.ravel()[::-1], return_index=True)[1]] = True
+        g = np.where(stays[::-1].reshape(places.shape), g, 0)
+    return np.reshape(summed_to(shape[max(len(shape) - g.ndim, 0) :], g), shape)
+
+
 def scattered(g: Any, sources: np.ndarray, into: Any, is_first: bool) -> None:
     """The gradient of moving elements: add each to the flat array `into`, where it came from."""
     g, sources = np.ravel(g), sources.ravel()
     if sources.min(initial=0) < 0:  # those are zeros that were filled in
         g, sources = g[sources >= 0], sources[sources >= 0]
+    if 16 * sources.size < into.size:  # a few elements must not cost as much as all of them
+        places, sources = np.unique(sources, return_inverse=True)
+        part = into[places]
+        _add_into(part, sources, g, is_first)
+        into[places] = part
+    else:
+        _add_into(into, sources, g, is_first)
+
+
+def _add_into(into: Any, sources: np.ndarray, g: Any, is_first: bool) -> None:
     if np.bincount(sources, minlength=1).max() > 1:
         np.add.at(into, sources, g)
     else:

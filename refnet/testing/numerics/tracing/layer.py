@@ -4,6 +4,7 @@ The formula runs on Traced arrays. Those carry a rounding error beside each valu
 tolerances, and record each step, which gives the gradients by reverse-mode differentiation.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -16,7 +17,8 @@ from refnet.testing.numerics.precision import is_float
 from refnet.testing.numerics.tensors import to_host
 from refnet.testing.numerics.tracing.array import Traced, numbers_of
 from refnet.testing.numerics.tracing.formula import Formula
-from refnet.testing.numerics.tracing.trace import Cost, Node, Trace
+from refnet.testing.numerics.tracing.rebinding import rebound
+from refnet.testing.numerics.tracing.trace import Cost, Node, OverBudget, Trace
 from refnet.testing.numerics.tracking.array import Tracked
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction, plain
 
@@ -57,15 +59,30 @@ class TracedLayer(Layer):
         return tuple(g if has else None for has, g in pairs), dict(dparams)
 
     def cost(self, inputs: Sequence[np.ndarray], budget: float) -> Cost:
-        """What one run on these inputs costs. Any work above `budget` may be given as infinite."""
-        arrays = [*inputs, *self.params.values()]
-        y, trace = self._reference.on_arrays(arrays), Trace()
+        """What one run on these inputs costs.
+
+        The work is infinite if it would pass `budget`, with `CALL_WORK` added for each call.
+        """
+        arrays, trace = [*inputs, *self.params.values()], Trace(budget=budget)
         try:
-            self._reference.traced(trace, self._wrapped(trace, arrays), y)
-        except UnknownFunction:  # It can still be checked with a stated tolerance.
-            elements = sum(x.size for x in (*arrays, *named_outputs(y).values()))
-            trace.work = max(trace.work, 10 * elements)
-        return Cost(trace.work, trace.calls, trace.longest_sum)
+            try:
+                self._followed(trace, self._wrapped(trace, arrays))
+            except MemoryError:
+                raise
+            except Exception:
+                # This raises if the fault is the user's. If the formula only cannot be followed,
+                # it can still be checked with a stated tolerance.
+                outputs = named_outputs(self._reference.on_arrays(arrays)).values()
+                trace.spend(max(10 * sum(map(np.size, (*arrays, *outputs))) - trace.work, 0))
+        except OverBudget:
+            trace.work = math.inf
+        return Cost(trace.work, trace.calls, trace.longest_sum, frozenset(trace.constants))
+
+    def _followed(self, trace: Trace, inputs: list[Traced]) -> Any:
+        """The reference's result, which is not compared with the one for NumPy's arrays."""
+        with np.errstate(all="ignore"):
+            y = rebound(self._reference.function, trace)(*inputs)
+        return tuple(y) if isinstance(y, list) else y
 
     def _derived(self, dy: Any, arrays: list[Any], y: Any) -> list[Any]:
         """The forward pass runs again, since at a kink the slope of either side will do."""

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet.testing.numerics.tracing import costs
 from refnet.testing.numerics.tracing.array import Traced
 from refnet.testing.numerics.tracing.trace import Trace
 
@@ -91,7 +92,13 @@ def _replacements(trace: Trace) -> dict[int, Function]:
     """By the id of the function that each replaces."""
 
     def creating(function: Function, *args: Any, **options: Any) -> Any:
+        if trace.budget is not None and function in costs.RESULT_SIZES:
+            trace.spend(costs.RESULT_SIZES[function](*args, **options))
         array = function(*args, **options)
+        if isinstance(array, tuple):
+            return array
+        for offset in costs.offsets(function, args, options):
+            trace.note_constant(offset, array.shape)
         return Traced(trace, array, is_constant=True) if array.dtype.kind in "biuf" else array
 
     def converting(function: Function, x: Any, dtype: Any = None, **options: Any) -> Any:
@@ -100,7 +107,7 @@ def _replacements(trace: Trace) -> dict[int, Function]:
             return creating(function, x, dtype, **options)
         return x.copy() if dtype is None else x.astype(dtype)
 
-    creators = (np.arange, np.linspace, np.zeros, np.ones, np.full, np.eye, np.tri)
+    creators = (np.arange, np.linspace, np.zeros, np.ones, np.full, np.eye, np.tri, np.indices)
     converters = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
     table: dict[Any, Function] = {f: partial(creating, f) for f in creators}
     table |= {f: partial(converting, f) for f in converters}

@@ -1,5 +1,6 @@
 """One run of a user's formula: how its numbers are held, what it costs, and its backward pass."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,8 +10,14 @@ import numpy as np
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.numerics.tracing import derivatives
 from refnet.testing.numerics.tracking.array import Tracked, stored
-from refnet.testing.numerics.tracking.duck_array import plain
 from refnet.testing.numerics.tracking.rules import Tracker
+
+CALL_WORK = 3000  # elements that take as long as one call does, whatever its size
+CONSTANTS = range(16, 2**18 + 1)  # the numbers that are noted in `Cost.constants`
+
+
+class OverBudget(MemoryError):
+    """The run was stopped, because it would cost more than it may."""
 
 
 class Cost(NamedTuple):
@@ -31,6 +38,19 @@ class Moved(NamedTuple):
     sources: np.ndarray
 
 
+class Sliced(NamedTuple):
+    """The gradient of operand[index], for a basic index."""
+
+    gradient: Any
+    where: Any
+
+
+class Overwritten(NamedTuple):
+    """The result's own gradient, but for zeros at this index. It comes last among the operands'."""
+
+    where: Any
+
+
 @dataclass(eq=False)
 class Node:
     """An array that depends on an input, with the functions from its gradient to its operands'."""
@@ -47,8 +67,11 @@ class Trace:
     work: float = 0
     calls: int = 0
     longest_sum: int = 0
+    budget: float | None = None  # it is given if the run is made only to find its cost
+    constants: set[tuple[int, tuple[int, ...]]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._positions = np.arange(0)
         # Tables such as rotary angles are worked out in 32 bits or more, whatever the data's type.
         self._for_constants = None
         if self.tracker:
@@ -67,15 +90,40 @@ class Trace:
         pair = x.pair if isinstance(x, Tracked) else (np.asarray(x, np.float64),)
         return stored(Tracked(tracker, *pair), tracker.precision.compute)
 
+    def afford(self, work: float) -> None:
+        """Stop the run if this much more work would pass its budget."""
+        if self.budget is not None and self.work + work + CALL_WORK * self.calls > self.budget:
+            raise OverBudget
+
+    def spend(self, work: float) -> None:
+        self.afford(work)
+        self.work += work
+
+    def note_constant(self, number: Any, shape: tuple[int, ...]) -> None:
+        is_number = isinstance(number, int | float | np.integer | np.floating)
+        size = abs(float(number)) if is_number else 0.0
+        if size.is_integer() and int(size) in CONSTANTS:
+            self.constants.add((int(size), shape))
+
+    def positions(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The elements' flat positions, counted from 1. All the steps of a loop share them."""
+        if (size := math.prod(shape)) > self._positions.size:
+            self._positions = np.arange(1, size + 1)
+        return self._positions[:size].reshape(shape)
+
     def record(
-        self, y: Any, operands: Sequence[tuple[Node | None, Callable[[Any], Any]]]
+        self,
+        y: Any,
+        operands: Sequence[tuple[Node | None, Callable[[Any], Any]]],
+        work: float | None = None,
     ) -> Node | None:
-        self.work += np.size(plain(y))
+        """`work` is the size of y, unless it is given."""
         self.calls += 1
+        self.spend(y.size if work is None else work)
         sources = [(node, gradient) for node, gradient in operands if node is not None]
         if not (self.is_recording and sources):
             return None
-        self.nodes.append(Node(np.shape(plain(y)), sources))
+        self.nodes.append(Node(y.shape, sources))
         return self.nodes[-1]
 
     def gradients(
@@ -89,28 +137,43 @@ class Trace:
         def zeros(node: Node) -> Any:
             return np.zeros_like(self.as_float(0), shape=node.shape)
 
-        def accumulate(node: Node, g: Any) -> None:
-            if not isinstance(g, Moved):
-                found[node] = found[node] + g if node in found else g
-                buffers.discard(node)
-                return
-            # In place, since a loop over time takes one small slice of its input in each step.
-            is_first = node not in found
+        def buffer_of(node: Node) -> Any:
             if node not in buffers:
                 buffer = zeros(node)
                 buffer[...] = found.get(node, 0)
                 found[node] = buffer
                 buffers.add(node)
-            derivatives.scattered(*g, found[node].reshape(-1), is_first)
+            return found[node]
+
+        def accumulate(node: Node, g: Any) -> None:
+            # Parts are added in place, since a loop over time takes a small one in each step.
+            is_first = node not in found
+            if isinstance(g, Sliced):
+                buffer = buffer_of(node)
+                buffer[g.where] = g.gradient if is_first else buffer[g.where] + g.gradient
+            elif isinstance(g, Moved):
+                derivatives.scattered(*g, buffer_of(node).reshape(-1), is_first)
+            else:
+                found[node] = g if is_first else found[node] + g
+                buffers.discard(node)
+
+        def hand_over(node: Node, operand: Node, index: Any) -> None:
+            is_first, buffer = operand not in found, buffer_of(node)
+            buffer[index] = 0
+            accumulate(operand, buffer)
+            if is_first:
+                buffers.add(operand)
 
         for output, dy in seeds:
             if output is not None:
                 accumulate(output, self.as_float(dy))
         while self.nodes:
             if (node := self.nodes.pop()) in found:
-                g = found.pop(node)
                 for operand, gradient in node.operands:
-                    if (part := gradient(g)) is not None:
+                    if isinstance(part := gradient(found[node]), Overwritten):
+                        hand_over(node, operand, part.where)
+                    elif part is not None:
                         accumulate(operand, part)
+                del found[node]
             node.operands = ()  # which frees the arrays that this step kept
         return [found[node] if node in found else zeros(node) for node in inputs]

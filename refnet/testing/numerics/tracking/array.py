@@ -1,7 +1,7 @@
 """An array of (value, error) pairs that NumPy's functions and operators accept."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from refnet.testing.numerics.tracking.duck_array import (
 )
 from refnet.testing.numerics.tracking.rules import MARGIN, Pair, Tracker
 
-_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # NumPy's functions, as functions.py defines them
 
@@ -35,7 +35,7 @@ class Tracked(DuckArray):
         self.tracker, self.value = tracker, np.asarray(value)
         self.stored_as = stored_as  # the dtype to which it has just been rounded, if any
         # Exact arrays, such as the inputs, spend no memory on their errors.
-        self.error = np.broadcast_to(0.0, self.shape) if error is None else np.asarray(error)
+        self.error = _no_error(self.shape) if error is None else np.asarray(error)
 
     @property
     def pair(self) -> Pair:
@@ -105,6 +105,11 @@ class Tracked(DuckArray):
         return result if out is None else out
 
 
+@lru_cache(maxsize=64)
+def _no_error(shape: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(0.0, shape)
+
+
 def track(tracker: Tracker, x: Any) -> Tracked:
     """A constant such as eps has to be rounded to the compute type, too."""
     if isinstance(x, Tracked):
@@ -124,7 +129,7 @@ def stored(x: Tracked, dtype: np.dtype) -> Tracked:
 
 
 def _apply(ufunc: Any, tracker: Tracker, *args: Any) -> Any:
-    if ufunc in _COMPARISONS:
+    if ufunc in COMPARISONS:
         return _compare(ufunc, *(track(tracker, x) for x in args))
     if result_kind(ufunc, args) != "f":
         return ufunc(*plain(args))

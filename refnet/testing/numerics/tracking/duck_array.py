@@ -4,8 +4,9 @@ NumPy hands a call to any argument that defines `__array_ufunc__` (NEP 13) or `_
 (NEP 18). Its documentation calls such a type a duck array.
 """
 
+import math
 from collections.abc import Callable, Container
-from functools import partial
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any, ClassVar, Self
 
@@ -76,6 +77,18 @@ class DuckArray(NDArrayOperatorsMixin):
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def __len__(self) -> int:
         return len(self.value)
 
@@ -85,8 +98,8 @@ class DuckArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        if name in ("dtype", "ndim", "size", "itemsize"):
-            return getattr(self.value, name)
+        if name == "itemsize":
+            return self.dtype.itemsize
         if name in ("T", "mT", "real"):
             return self.moved(lambda array: getattr(array, name))
         if name in ("reshape", "transpose", "flatten"):  # these differ from their functions
@@ -103,6 +116,23 @@ def plain(x: Any) -> Any:
     return x.value if isinstance(x, DuckArray) else x
 
 
+def is_basic(index: Any) -> bool:
+    """Whether an index has only slices and single positions, and so takes no element twice."""
+    if isinstance(index, tuple):
+        return all(map(is_basic, index))
+    return index is None or index is Ellipsis or isinstance(index, slice | int | np.integer)
+
+
+def dtype_of(x: Any) -> np.dtype:
+    return x.dtype if isinstance(x, DuckArray) else np.asarray(x).dtype
+
+
 def result_kind(ufunc: Any, args: tuple[Any, ...]) -> str:
     """The kind of the dtype that a ufunc gives for these arguments, such as "f" or "b"."""
-    return ufunc(*(np.ones((1, 1), np.asarray(plain(x)).dtype) for x in args)).dtype.kind
+    return _result_kind(ufunc, *(None if type(x) is int else dtype_of(x) for x in args))
+
+
+@cache
+def _result_kind(ufunc: Any, *dtypes: np.dtype | None) -> str:
+    """None stands for a Python integer, which takes the type of the array that it meets."""
+    return ufunc(*(1 if dtype is None else np.ones((1, 1), dtype) for dtype in dtypes)).dtype.kind
