@@ -10,7 +10,7 @@ from refnet._util.dtypes import is_float_type
 from refnet.testing.numerics.precision import is_float8
 from refnet.testing.numerics.tracing import casts, costs, derivatives
 from refnet.testing.numerics.tracing.trace import Moved, Node, Overwritten, Sliced, Trace
-from refnet.testing.numerics.tracking.array import COMPARISONS
+from refnet.testing.numerics.tracking.array import COMPARISONS, Tracked
 from refnet.testing.numerics.tracking.decompositions import DECOMPOSITIONS, UFUNC_METHODS
 from refnet.testing.numerics.tracking.duck_array import (
     DuckArray,
@@ -25,6 +25,9 @@ from refnet.testing.numerics.tracking.duck_array import (
 PRIMITIVES: dict[Any, Callable[..., Any]] = {}  # as primitives.py defines them
 
 SCATTER_WORK = 3  # elements of work for each that is sorted, or is sent to a place of its own
+
+_STEPS = {np.floor, np.ceil, np.rint, np.trunc}
+_INEQUALITIES = {np.less, np.less_equal, np.greater, np.greater_equal}
 
 # From the gradient of a result to the gradient of one of its operands.
 Gradient = Callable[[Any], Any]
@@ -42,6 +45,8 @@ class Traced(DuckArray):
     """
 
     known = PRIMITIVES
+    # For indices that a Chooser gave, the number of each one's slot in its sort, or else 0.
+    slots: np.ndarray | None = None
 
     def __init__(
         self, trace: Trace, numbers: Any, is_constant: bool, node: Node | None = None
@@ -98,11 +103,13 @@ class Traced(DuckArray):
             """Moving an array of positions in the same way shows where each element came from."""
             return Moved(g, np.asarray(move(trace.positions(shape))) - 1)
 
-        return result_of(y, (self, gradient))
+        result = result_of(y, (self, gradient))
+        result.slots = None if self.slots is None else np.asarray(move(self.slots))
+        return result
 
     def __getitem__(self, index: Any) -> Any:
         index, was_shared = self._checked(index), self._is_shared
-        if is_basic(index):
+        if is_basic(index) and self.slots is None:
             y = self._numbers[index]
             part = result_of(y if was_shared else y.copy(), (self, lambda g: Sliced(g, index)))
         else:
@@ -129,12 +136,18 @@ class Traced(DuckArray):
 
         operands = (new, gradient), (self, lambda g: Overwritten(index))
         work = np.size(plain(y)[index]) * (1 if is_basic(index) else SCATTER_WORK)
-        self._become(result_of(y, *operands, work=work))
+        result = result_of(y, *operands, work=work)
+        if have_slots(self, new):
+            result.slots = slots_of(self).copy()
+            result.slots[index] = slots_of(new)
+        self._become(result)
         self._is_shared = False
 
     def _checked(self, index: Any) -> Any:
         """The bare index, once the trace has seen what it asks for."""
         index = plain(index)
+        if not is_basic(index):
+            self.trace.note_gather()
         if self.trace.budget is not None:
             for bound, length in costs.slice_bounds(self.shape, index):
                 self.trace.note_constant(bound, length)
@@ -144,20 +157,34 @@ class Traced(DuckArray):
 
     def _become(self, other: "Traced") -> None:
         self._numbers, self.is_constant, self.node = other.numbers, other.is_constant, other.node
-        self._is_shared = True
+        self.slots, self._is_shared = other.slots, True
 
     def astype(self, dtype: Any, **options: Any) -> "Traced":
         dtype = np.dtype(dtype)
         if dtype.kind in "biu":
-            integers = casts.as_integers(self.numbers, dtype)
-            self.trace.record(integers, ())
-            return Traced(self.trace, integers, is_constant=True)
+            return self._as_integers(dtype)
         (x,) = as_floats(self)
         if is_float8(dtype):  # the gradient passes straight through
             return result_of(casts.as_float8(x, dtype), (self, lambda g: g), work=3 * x.size)
         if not is_float_type(dtype):
             raise UnknownFunction(f"a cast to {dtype}")
         return result_of(x.astype(dtype) if isinstance(x, DuckArray) else x, (self, lambda g: g))
+
+    def _as_integers(self, dtype: np.dtype) -> "Traced":
+        x, chooser = self.numbers, self.trace.chooser
+        if chooser and isinstance(x, Tracked) and x.dtype.kind == "f" and dtype.kind != "b":
+            step = casts.step_of_cast(x)
+            x = chooser.before_step(step, x) if step is np.trunc else x
+        result = Traced(self.trace, casts.as_integers(x, dtype), is_constant=True)
+        result.slots = self.slots
+        self.trace.record(result, ())
+        return result
+
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def item(self) -> Any:
+        return np.asarray(self).item()
 
     # NumPy's hooks
 
@@ -203,6 +230,16 @@ def numbers_of(x: Any) -> Any:
     return x.numbers if isinstance(x, Traced) else x
 
 
+def have_slots(*arrays: Any) -> bool:
+    has_some = any(x.slots is not None for x in traced_among(*arrays))
+    return has_some and all(dtype_of(x).kind in "iu" for x in arrays)
+
+
+def slots_of(x: Any) -> np.ndarray:
+    slots = x.slots if isinstance(x, Traced) else None
+    return np.zeros(np.shape(x), int) if slots is None else slots
+
+
 def result_of(y: Any, *operands: tuple[Any, Gradient], work: float | None = None) -> Traced:
     """Record an operation. Each operand comes with the function that gives its gradient."""
     traced = [(x, gradient) for x, gradient in operands if isinstance(x, Traced)]
@@ -226,6 +263,16 @@ def _note_constants(ufunc: Any, args: tuple[Any, ...]) -> None:
                     x.trace.note_constant(np.asarray(number)[()], x.shape)
 
 
+def _chosen(ufunc: Any, args: tuple[Any, ...], operands: list[Any]) -> Any:
+    """The operands of a step or an inequality, moved to the side that a Chooser takes."""
+    chooser = traced_among(*args)[0].trace.chooser
+    if not (chooser and all(isinstance(x, Tracked) and x.dtype.kind == "f" for x in operands)):
+        return operands
+    if ufunc in _STEPS:
+        return [chooser.before_step(ufunc, *operands)]
+    return chooser.before_comparison(*operands) if ufunc in _INEQUALITIES else operands
+
+
 def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
     afford_broadcast(*args)
     _note_constants(ufunc, args)
@@ -234,13 +281,15 @@ def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
         return _on_constants(ufunc, "complex numbers", args, {})
     if kind != "f":  # a comparison, or arithmetic on integers
         has_floats = any(dtype_of(x).kind == "f" for x in args)
-        y = ufunc(*(as_floats(*args) if has_floats else map(numbers_of, args)))
+        y = ufunc(
+            *(_chosen(ufunc, args, as_floats(*args)) if has_floats else map(numbers_of, args))
+        )
         return result_of(y, *((x, np.copy) for x in args))
 
     # A Python number stays one, so that multiplying by 1 is seen to round nothing.
     arrays = iter(as_floats(*(x for x in args if not isinstance(x, int | float))))
     operands = [x if isinstance(x, int | float) else next(arrays) for x in args]
-    y = ufunc(*operands)
+    y = ufunc(*_chosen(ufunc, args, operands))
 
     def gradient(position: int, g: Any) -> Any:
         if name not in derivatives.ELEMENTWISE:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet.testing.numerics.tracing.chooser import Chooser
 from refnet.testing.numerics.tracking.array import Tracked
 from refnet.testing.numerics.tracking.duck_array import plain
 from refnet.testing.numerics.tracking.rules import MARGIN
@@ -120,15 +121,23 @@ def of_product(position: int, g: Any, a: Any, b: Any) -> Any:
     return summed_to(b.shape, a.mT @ g).reshape(shape)
 
 
-def of_extreme(g: Any, y: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    """Tied extremes share the gradient equally, but any other way of sharing it is as good."""
+def of_extreme(g: Any, y: Any, x: Any, axes: tuple[int, ...], chooser: Chooser | None) -> Any:
+    """Tied extremes share the gradient equally, unless a Chooser has them share it otherwise."""
     ties = plain(x) == plain(y)
+    if not isinstance(x, Tracked):
+        return g * (ties / ties.sum(axes, keepdims=True))
+    near = ties | (np.abs(x.value - y.value) < MARGIN * (x.error + y.error))
+    in_doubt = near & (near.sum(axes, keepdims=True) > 1)
+    # A gradient that is only rounding error, as that of softmax's shift is, may go to any of them.
+    is_free = np.abs(g.value) <= MARGIN * g.error
+    if chooser:
+        chooser.splits |= bool(np.any(in_doubt & ~is_free))
+        ties, is_free = near, is_free | (not chooser.tie_break)
+    if chooser and chooser.tie_break:  # the last takes it all, or the first
+        places = np.arange(x.size).reshape(x.shape) * (1 if chooser.tie_break == 1 else -1)
+        ties = places == np.max(places, axes, keepdims=True, where=near, initial=-x.size)
     weights = ties / ties.sum(axes, keepdims=True)
-    if isinstance(x, Tracked):
-        near = ties | (np.abs(x.value - y.value) < MARGIN * (x.error + y.error))
-        in_doubt = near & (near.sum(axes, keepdims=True) > 1)
-        weights = Tracked(x.tracker, weights, in_doubt / (MARGIN - 1))
-    return g * weights
+    return g * Tracked(x.tracker, weights, (in_doubt & is_free) / (MARGIN - 1))
 
 
 def of_assigned(g: Any, shape: tuple[int, ...], places: np.ndarray | None) -> Any:

@@ -15,7 +15,8 @@ from refnet.core.layer import Backward, Layer
 from refnet.testing.numerics.passes import map_outputs, named_outputs
 from refnet.testing.numerics.precision import is_float
 from refnet.testing.numerics.tensors import to_host
-from refnet.testing.numerics.tracing.array import Traced, numbers_of
+from refnet.testing.numerics.tracing.array import Traced, have_slots, numbers_of
+from refnet.testing.numerics.tracing.chooser import Chooser
 from refnet.testing.numerics.tracing.formula import Formula
 from refnet.testing.numerics.tracing.rebinding import rebound
 from refnet.testing.numerics.tracing.trace import Cost, Node, OverBudget, Trace
@@ -38,22 +39,31 @@ class TracedLayer(Layer):
         """The user's functions may hold anything, and are shared."""
         return self.__copy__()
 
-    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+    def forward(
+        self, *inputs: Any, chooser: Chooser | None = None, **options: Any
+    ) -> tuple[Any, Any]:
         """The inputs are this back end's float64 arrays, or NumPy's integers or booleans."""
         arrays = [*inputs, *self.params.values()]
         y = self._reference.on_arrays(arrays)
         if any(part is None for part in named_outputs(y).values()):
             raise ValueError("Op: the reference returned None as an output; expected arrays")
-        if (trace := self._trace()).tracker:
-            traced = self._reference.traced(trace, self._wrapped(trace, arrays), y)
-            return map_outputs(lambda part: _numbers(trace, part), traced), (arrays, y)
-        return y, (arrays, y)
+        cache = arrays, y, chooser
+        if not (trace := self._trace(chooser)).tracker:
+            return y, cache
+        traced = _followed(self._reference, trace, self._wrapped(trace, arrays), y)
+        for name, part in named_outputs(traced).items():
+            if chooser and have_slots(part):
+                chooser.slots[name] = part.slots
+        return map_outputs(lambda part: _numbers(trace, part), traced), cache
 
     def backward(self, dy: Any, cache: Any) -> Backward:
         """The gradients from the given `backward`, or else those derived from the reference."""
-        arrays, y = cache
+        arrays, y, chooser = cache
         dy = map_outputs(lambda g: g if g is None else self.backend.asarray(on_host(g), float), dy)
-        gradients = self._given(dy, arrays) if self._backward else self._derived(dy, arrays, y)
+        if self._backward:
+            gradients = self._given(dy, arrays, chooser)
+        else:
+            gradients = self._derived(dy, arrays, y, chooser)
         pairs = zip(self._has_gradient, gradients, strict=False)
         dparams = zip(self.params, gradients[len(self._has_gradient) :], strict=True)
         return tuple(g if has else None for has, g in pairs), dict(dparams)
@@ -66,7 +76,7 @@ class TracedLayer(Layer):
         arrays, trace = [*inputs, *self.params.values()], Trace(budget=budget)
         try:
             try:
-                self._followed(trace, self._wrapped(trace, arrays))
+                _unchecked(self._reference, trace, self._wrapped(trace, arrays))
             except MemoryError:
                 raise
             except Exception:
@@ -78,19 +88,13 @@ class TracedLayer(Layer):
             trace.work = math.inf
         return Cost(trace.work, trace.calls, trace.longest_sum, frozenset(trace.constants))
 
-    def _followed(self, trace: Trace, inputs: list[Traced]) -> Any:
-        """The reference's result, which is not compared with the one for NumPy's arrays."""
-        with np.errstate(all="ignore"):
-            y = rebound(self._reference.function, trace)(*inputs)
-        return tuple(y) if isinstance(y, list) else y
-
-    def _derived(self, dy: Any, arrays: list[Any], y: Any) -> list[Any]:
+    def _derived(self, dy: Any, arrays: list[Any], y: Any, chooser: Chooser | None) -> list[Any]:
         """The forward pass runs again, since at a kink the slope of either side will do."""
-        trace = self._trace(is_recording=True)
+        trace = self._trace(chooser, is_recording=True)
         inputs = self._wrapped(trace, arrays)
         nodes = [x.node or Node(x.shape) for x in inputs]  # before the formula can reassign them
         try:
-            outputs = named_outputs(self._reference.traced(trace, inputs, y))
+            outputs = named_outputs(_followed(self._reference, trace, inputs, y))
         except UnknownFunction as error:
             raise TypeError(
                 f"refnet cannot derive the gradient through {error.name}. Give the Op a backward="
@@ -103,7 +107,7 @@ class TracedLayer(Layer):
         with np.errstate(all="ignore"):
             return trace.gradients(seeds, nodes)
 
-    def _given(self, dy: Any, arrays: list[Any]) -> list[Any]:
+    def _given(self, dy: Any, arrays: list[Any], chooser: Chooser | None) -> list[Any]:
         assert self._backward
         gradients = self._backward.on_arrays([dy, *arrays])
         shapes = [g if g is None else g.shape for g in named_outputs(gradients).values()]
@@ -114,20 +118,22 @@ class TracedLayer(Layer):
             raise ValueError(
                 f"Op: backward gave gradients of the shapes {shapes}; expected {expected}"
             )
-        trace = self._trace()
+        trace = self._trace(chooser)
         if trace.tracker:
             upstream = map_outputs(
                 lambda g: g if g is None else Traced(trace, _under(trace, g), is_constant=False), dy
             )
             arguments = [upstream, *self._wrapped(trace, arrays)]
-            gradients = self._backward.traced(trace, arguments, gradients)
+            gradients = _followed(self._backward, trace, arguments, gradients)
         return [g if g is None else _numbers(trace, g) for g in named_outputs(gradients).values()]
 
-    def _trace(self, is_recording: bool = False) -> Trace:
+    def _trace(self, chooser: Chooser | None, is_recording: bool = False) -> Trace:
         tracker = getattr(self.backend, "tracker", None)
         if tracker and is_recording:
             tracker = replace(tracker, ties_in_doubt=True, from_stored_output=True)
-        return Trace(tracker, is_recording)
+        if chooser:
+            chooser.steps = 0
+        return Trace(tracker, is_recording, chooser if tracker else None)
 
     def _wrapped(self, trace: Trace, arrays: list[Any]) -> list[Traced]:
         has_gradient = [*self._has_gradient, *[True] * len(self.params)]
@@ -135,6 +141,24 @@ class TracedLayer(Layer):
             Traced(trace, _under(trace, x), not is_float(plain(x)), Node(x.shape) if has else None)
             for has, x in zip(has_gradient, arrays, strict=True)
         ]
+
+
+def _followed(formula: Formula, trace: Trace, arguments: Sequence[Any], expected: Any) -> Any:
+    """Other choices than NumPy's give another result, which cannot be checked against its own."""
+    if trace.chooser is None:
+        return formula.traced(trace, arguments, expected)
+    try:
+        return _unchecked(formula, trace, arguments)
+    except (IndexError, MemoryError):
+        raise
+    except Exception as error:
+        raise UnknownFunction(f"a step that raises {error!r}") from error
+
+
+def _unchecked(formula: Formula, trace: Trace, arguments: Sequence[Any]) -> Any:
+    with np.errstate(all="ignore"):
+        y = rebound(formula.function, trace)(*arguments)
+    return tuple(y) if isinstance(y, list) else y
 
 
 def on_host(x: Any) -> Any:

@@ -13,10 +13,13 @@ from refnet.testing.numerics.tracing.array import (
     afford_broadcast,
     as_floats,
     decomposed,
+    have_slots,
     numbers_of,
     result_of,
+    slots_of,
     traced_among,
 )
+from refnet.testing.numerics.tracing.searches import SEARCHES
 from refnet.testing.numerics.tracking.decompositions import DECOMPOSITIONS
 from refnet.testing.numerics.tracking.duck_array import (
     EXTREMES,
@@ -51,6 +54,11 @@ def _bare(options: dict[str, Any]) -> dict[str, Any]:
 
 @_implements(*INSPECTIONS)
 def _inspect(function: Any, *args: Any, **options: Any) -> Any:
+    # Integers and truth values are exact, and their order is meant, as in the first True of a mask.
+    if function in SEARCHES and any(x.dtype.kind == "f" for x in traced_among(*args)):
+        first = traced_among(*args)[0]
+        if first.trace.chooser and first.size:
+            return SEARCHES[function](first.trace.chooser, *args, **options)
     if function not in (np.shape, np.ndim, np.size, np.result_type):
         for x in traced_among(*args):
             x.trace.spend(x.size * (SCATTER_WORK if function is np.argsort else 1))
@@ -59,6 +67,8 @@ def _inspect(function: Any, *args: Any, **options: Any) -> Any:
 
 @_implements(*MOVES)
 def _move(function: Any, x: Any, *args: Any, **options: Any) -> Any:
+    if function in (np.take, np.take_along_axis):
+        traced_among(x, *args, *options.values())[0].trace.note_gather()
     args, options = plain(args), _bare(options)
     if not isinstance(x, Traced):
         return function(x, *args, **options)
@@ -100,7 +110,10 @@ def _join(function: Any, parts: Any, *args: Any, **options: Any) -> Traced:
         return unjoined[0][starts[i] : starts[i + 1]].reshape(shapes[i])
 
     y = function(_operands(*parts), *args, **options)
-    return result_of(y, *((part, partial(gradient, i)) for i, part in enumerate(parts)))
+    result = result_of(y, *((part, partial(gradient, i)) for i, part in enumerate(parts)))
+    if have_slots(*parts):
+        result.slots = function(list(map(slots_of, parts)), *args, **options)
+    return result
 
 
 @_implements(*LIKES)
@@ -162,7 +175,8 @@ def _extreme(
     axes, (numbers,) = axes_of(x, axis), _operands(x)
     x.trace.spend(2 * x.size)
     y = function(numbers, axes, keepdims=True, **_bare(options))
-    result = result_of(y, (x, lambda g: derivatives.of_extreme(g, y, numbers, axes)))
+    chooser = x.trace.chooser
+    result = result_of(y, (x, lambda g: derivatives.of_extreme(g, y, numbers, axes, chooser)))
     return result if keepdims else np.squeeze(result, axes)
 
 
@@ -192,6 +206,7 @@ def _integer_product(a: np.ndarray, b: np.ndarray) -> Any:
 @_implements((np.add, "at"))
 def _add_at(function: Any, x: Traced, index: Any, terms: Any) -> None:
     index, (y, addends), shape = plain(index), _operands(x, terms), np.shape(terms)
+    x.trace.note_gather()
     x.trace.spend(2 * x.size + SCATTER_WORK * costs.indexed_size(plain(y), index))
     y = y.copy()
     np.add.at(y, index, addends)

@@ -9,6 +9,7 @@ import numpy as np
 
 from refnet.testing.numerics.precision import Precision
 from refnet.testing.numerics.tracing import derivatives
+from refnet.testing.numerics.tracing.chooser import Chooser
 from refnet.testing.numerics.tracking.array import Tracked, stored
 from refnet.testing.numerics.tracking.rules import Tracker
 
@@ -63,6 +64,7 @@ class Node:
 class Trace:
     tracker: Tracker | None = None  # without one, the numbers are plain float64
     is_recording: bool = False
+    chooser: Chooser | None = None  # without one, every choice is NumPy's
     nodes: list[Node] = field(default_factory=list)  # in the order in which they were computed
     work: float = 0
     calls: int = 0
@@ -104,6 +106,10 @@ class Trace:
         size = abs(float(number)) if is_number else 0.0
         if size.is_integer() and int(size) in CONSTANTS:
             self.constants.add((int(size), shape))
+
+    def note_gather(self) -> None:
+        if self.chooser:
+            self.chooser.note_gather()
 
     def positions(self, shape: tuple[int, ...]) -> np.ndarray:
         """The elements' flat positions, counted from 1. All the steps of a loop share them."""

@@ -220,8 +220,29 @@ def _diff(x: Any, n: int = 1, axis: int = -1) -> Any:
 
 
 @_decomposes(np.sort)
-def _sort(x: Any, axis: int = -1) -> Any:
+def _sort(x: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    x, axis = (np.ravel(x), 0) if axis is None else (x, axis)
     return np.take_along_axis(x, np.argsort(x, axis, kind="stable"), axis)
+
+
+@_decomposes(np.partition)
+def _partition(x: Any, kth: Any, axis: Any = -1) -> Any:
+    """The sorted values, in the arrangement that NumPy gives them."""
+    x, axis = (np.ravel(x), 0) if axis is None else (x, axis)
+    ranks = np.argsort(np.argsort(np.partition(plain(x), kth, axis), axis, kind="stable"), axis)
+    return np.take_along_axis(np.sort(x, axis), ranks, axis)
+
+
+@_decomposes(np.median)
+def _median(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    axes = axes_of(x, axis)
+    kept = [1 if a in axes else n for a, n in enumerate(x.shape)]
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    rows = np.sort(rows.reshape(*rows.shape[: x.ndim - len(axes)], -1))
+    n = rows.shape[-1]
+    middle = rows[..., n // 2] if n % 2 else (rows[..., n // 2 - 1] + rows[..., n // 2]) / 2
+    middle = np.where(np.isnan(plain(rows)[..., -1]), np.nan, middle)
+    return np.reshape(middle, kept) if keepdims else middle
 
 
 @_decomposes(np.pad)
