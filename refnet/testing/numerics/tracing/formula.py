@@ -1,5 +1,7 @@
 """Running a user's formula. Whatever goes wrong here is a user error, and never a verdict."""
 
+import re
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,10 @@ from refnet.testing.numerics.tracing.trace import Trace
 from refnet.testing.numerics.tracking.duck_array import DuckArray, UnknownFunction, plain
 
 
+class Refused(TypeError):
+    """The formula does something that no reference may, whatever the shapes of its arguments."""
+
+
 class Formula(NamedTuple):
     role: str  # "reference" or "backward"
     function: Callable[..., Any]
@@ -24,12 +30,18 @@ class Formula(NamedTuple):
                 return self._checked(self.function(*_each(_copy, arguments)))
         except MemoryError:
             raise
+        except (Refused, UnknownFunction) as error:
+            raise TypeError(f"Op: the {self.role} is refused: {error}{_place(error)}") from error
         except Exception as error:
+            raised = f"Op: the {self.role} raised {type(error).__name__}: {error}{_place(error)}"
+            if _expects_tensors(self.function, error):
+                raise TypeError(
+                    f'{raised}. It got NumPy arrays. If it is in PyTorch, give framework="torch"'
+                ) from error
             shapes = ", ".join(map(str, _each(np.shape, arguments)))
             raise ValueError(
-                f"Op: the {self.role} raised {type(error).__name__}: {error}{_place(error)}, for "
-                f"arguments of the shapes {shapes}. Is `shapes` right? If it takes only some "
-                "sizes, say so, as in 2*half or with sizes="
+                f"{raised}, for arguments of the shapes {shapes}. Is `shapes` right? If it takes "
+                "only some sizes, say so, as in 2*half or with sizes="
             ) from error
 
     def _checked(self, y: Any) -> Any:
@@ -82,6 +94,22 @@ def _agrees(traced: Any, expected: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         size = np.abs(expected * 1.0).max(initial=0, where=np.isfinite(expected))
         return not np.any(np.abs(value - expected) > 1e-6 * size + 100 * error)
+
+
+def _expects_tensors(function: Any, error: Exception) -> bool:
+    """Whether the error comes from giving NumPy's arrays to code that was written for PyTorch."""
+    torch = sys.modules.get("torch")
+    if torch is None or getattr(function, "takes_arrays", False):
+        return False
+    if isinstance(error, AttributeError) and isinstance(error.obj, np.ndarray):
+        return hasattr(torch.Tensor, error.name or "")
+    frames = traceback.walk_tb(error.__traceback__)
+    return (
+        isinstance(function, torch.nn.Module)
+        or any(frame.f_globals.get("__name__", "").startswith("torch.") for frame, _ in frames)
+        # PyTorch's compiled functions leave no frame, and NumPy's methods know no `dim`.
+        or (isinstance(error, TypeError) and bool(re.search("Tensor|'(keep)?dim'", str(error))))
+    )
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

@@ -1,0 +1,85 @@
+"""Sums, scans, statistics and products."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refnet.testing.numerics.lowering.table import RULES, lowers
+from refnet.testing.numerics.tracking.duck_array import axes_of, plain
+
+
+def _axes(x: Any, dim: Any) -> tuple[int, ...]:
+    """To PyTorch an empty list means all axes, and a scalar has an axis 0."""
+    return axes_of(x, None if dim == [] or x.ndim == 0 else dim)
+
+
+def _reduced(function: Callable[..., Any], x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return function(x, _axes(x, dim), keepdims=keepdim)
+
+
+_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "prod": np.prod}
+_REDUCTIONS |= {"amax": np.max, "amin": np.min}
+RULES |= {name: partial(_reduced, function) for name, function in _REDUCTIONS.items()}
+RULES |= {"cumsum": np.cumsum, "cumprod": np.cumprod}
+RULES["logcumsumexp"] = lambda x, dim: np.logaddexp.accumulate(x, dim)
+
+
+@lowers("var.correction")
+def _variance(x: Any, dim: Any, correction: Any, keepdim: bool) -> Any:
+    return np.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+RULES["std.correction"] = lambda *args, **options: np.sqrt(_variance(*args, **options))
+
+
+@lowers("linalg_vector_norm")
+def _norm(x: Any, order: float, dim: Any, keepdim: bool) -> Any:
+    if math.isinf(order):
+        return _reduced(np.max if order > 0 else np.min, abs(x), dim, keepdim)
+    if order in (0, 1):
+        return _reduced(np.sum, abs(x) if order else x != 0, dim, keepdim)
+    total = _reduced(np.sum, np.square(x) if order == 2 else abs(x) ** order, dim, keepdim)
+    root = np.sqrt(total) if order == 2 else total ** (1 / order)
+    # The root has no slope at 0, where PyTorch takes the subgradient 0.
+    return np.where(plain(total) == 0, 0, root)
+
+
+def _shift(x: Any, axes: Any) -> Any:
+    x_max = np.max(x, axes, keepdims=True)
+    return np.where(np.isfinite(x_max), x_max, 0)
+
+
+@lowers("logsumexp")
+def _log_sum_exp(x: Any, dim: Any, keepdim: bool) -> Any:
+    axes = _axes(x, dim)
+    shift = _shift(x, axes)
+    y = shift + np.log(np.sum(np.exp(x - shift), axes, keepdims=True))
+    return y if keepdim else np.squeeze(y, axes)
+
+
+@lowers("softmax", "_softmax")
+def softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
+    e = np.exp(x - _shift(x, _axes(x, dim)))
+    return e / np.sum(e, _axes(x, dim), keepdims=True)
+
+
+@lowers("log_softmax", "_log_softmax")
+def _log_softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
+    shifted = x - _shift(x, _axes(x, dim))
+    return shifted - np.log(np.sum(np.exp(shifted), _axes(x, dim), keepdims=True))
+
+
+RULES |= dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], np.matmul)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def _add_product(c: Any, a: Any, b: Any, beta: float, alpha: float) -> Any:
+    return (a @ b) * alpha + c * beta if beta else (a @ b) * alpha  # beta = 0 ignores even a NaN
+
+
+@lowers("linear")
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    return x @ weight.T if bias is None else x @ weight.T + bias
