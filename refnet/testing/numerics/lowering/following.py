@@ -35,7 +35,7 @@ _FACTORIES |= {"empty_like", "zeros_like", "ones_like", "full_like"}
 class Following(Running):
     def __init__(self, trace: Trace) -> None:
         super().__init__(torch.float64)
-        self.trace = trace
+        self.trace, self._was_stopped = trace, False
         self._memories: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
 
     def tensor(self, array: Any) -> Any:
@@ -71,11 +71,15 @@ class Following(Running):
             array = move(array, values.shape)
         if not tensor.is_floating_point():  # so that PyTorch breaks a near tie as NumPy did
             values[...] = array.value
-        if array.node and not torch.is_grad_enabled():
-            if not _is_fwd_grad_enabled():  # both are off only inside an autograd.Function
-                raise UnknownFunction("a torch.autograd.Function")
-            array = _detached(array)
-        if (storage := tensor.untyped_storage()) in self._memories:
+        storage = tensor.untyped_storage()
+        if self.trace.is_recording and not torch.is_grad_enabled():
+            if array.node and not _is_fwd_grad_enabled():  # no_grad leaves the forward mode on
+                raise UnknownFunction("a torch.autograd.Function or torch.inference_mode")
+            # Autograd does not see this step, so a tensor that is overwritten keeps its history.
+            self._was_stopped = True
+            node = self.array(tensor).node if storage in self._memories else None
+            array = Traced(self.trace, array.numbers, array.is_constant, node)
+        if storage in self._memories:
             self._memories[storage].write(tensor, array)
         elif tensor.nbytes == storage.nbytes():
             self._memories[storage] = Memory(tensor, array)
@@ -85,7 +89,10 @@ class Following(Running):
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         # Autograd records nothing in inference mode. These two only show where the code stops it.
         with torch.enable_grad(), _set_fwd_grad_enabled(True), _NoEscape(self._is_data):
-            return super().call(function, inputs)
+            y = super().call(function, inputs)
+        if self._was_stopped and not any(self.array(tensor).node for tensor in tensors_in(y)):
+            raise UnknownFunction("torch.no_grad, which covers the whole result")
+        return y
 
     def cast(self, x: Any, dtype: Any) -> Any:
         y, name = x.to(self.dtype, copy=True), str(dtype).removeprefix("torch.")
@@ -98,8 +105,8 @@ class Following(Running):
     def run(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         name = name_of(op)
         if op is aten.detach.default:
-            y = args[0].clone()
-            self._store(y, _detached(self.array(args[0])))
+            y, x = args[0].clone(), self.array(args[0])
+            self._store(y, Traced(self.trace, x.numbers, x.is_constant))
             return y
         if op._schema.is_mutable and name != "copy_" and torch.Tag.inplace_view not in op.tags:
             return self._in_place(op, args, options)
@@ -119,8 +126,7 @@ class Following(Running):
         elif name in REARRANGEMENTS:
             self._store(y, rearranged(op, self.array(args[0]), args[1:], options))
         elif op is aten.slice.Tensor:
-            if torch.is_grad_enabled():
-                self._memory(y).views[layout_of(y)] = sliced(self.array(args[0]), *args[1:])
+            self._memory(y).views[layout_of(y)] = sliced(self.array(args[0]), *args[1:])
         elif not self._needs_no_rule(op, [*args, *options.values()], y):
             return self._decomposed(op, args, options)
         return y
@@ -164,10 +170,6 @@ class Following(Running):
         if y is NotImplemented:
             raise unknown
         return y
-
-
-def _detached(x: Traced) -> Traced:
-    return Traced(x.trace, x.numbers, x.is_constant)
 
 
 class _NoEscape(TorchFunctionMode):

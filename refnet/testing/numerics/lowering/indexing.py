@@ -1,6 +1,7 @@
 """Operators that move elements: joining, padding, gathering and scattering."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def rearranged(op: Any, x: Traced, args: Any, options: dict[str, Any]) -> Traced
 
 
 def sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    """A slice is a view and needs no rule, but its bounds may be worth a case, as a window's are."""
+    """A view needs no rule, but NumPy should see a slice's bounds, which may be a window's."""
     end = None if end == sys.maxsize else end
     return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
 
@@ -108,6 +109,12 @@ def _put(x: Any, indices: list[Any], values: Any, accumulate: bool) -> Any:
     return y
 
 
+@lowers("masked_scatter")
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    mask = np.broadcast_to(mask, x.shape)
+    return _put(x, [mask], np.ravel(source)[: np.count_nonzero(mask)], accumulate=False)
+
+
 @lowers("scatter")
 def _scatter(x: Any, dim: int, index: Any, source: Any, reduce: str | None = None) -> Any:
     if reduce == "multiply":
@@ -115,7 +122,16 @@ def _scatter(x: Any, dim: int, index: Any, source: Any, reduce: str | None = Non
     return _put(x, _along(dim, index), _corner(source, index.shape), reduce == "add")
 
 
-RULES["scatter_add"] = lambda *args: _scatter(*args, "add")  # type: ignore[call-arg]
+RULES["scatter_add"] = partial(_scatter, reduce="add")
+
+
+@lowers("scatter_reduce")
+def _scatter_reduce(x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool) -> Any:
+    if how not in ("sum", "mean"):
+        raise UnknownFunction(f"aten.scatter_reduce with reduce={how!r}")
+    counts = _scatter(np.zeros(x.shape, int), dim, plain(index), 1, "add")
+    total = _scatter(x if include_self else np.where(counts > 0, 0, x), dim, index, source, "add")
+    return total if how == "sum" else total / np.maximum(counts + include_self, 1)
 
 
 @lowers("index_add")

@@ -23,8 +23,14 @@ def _reduced(function: Callable[..., Any], x: Any, dim: Any = None, keepdim: boo
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "prod": np.prod}
 _REDUCTIONS |= {"amax": np.max, "amin": np.min}
 RULES |= {name: partial(_reduced, function) for name, function in _REDUCTIONS.items()}
-RULES |= {"cumsum": np.cumsum, "cumprod": np.cumprod}
-RULES["logcumsumexp"] = lambda x, dim: np.logaddexp.accumulate(x, dim)
+
+
+def _scanned(ufunc: Any, x: Any, dim: int) -> Any:
+    return ufunc.accumulate(x, dim) if x.ndim else x
+
+
+_SCANS = {"cumsum": np.add, "cumprod": np.multiply, "logcumsumexp": np.logaddexp}
+RULES |= {name: partial(_scanned, ufunc) for name, ufunc in _SCANS.items()}
 
 
 @lowers("var.correction")
@@ -32,7 +38,17 @@ def _variance(x: Any, dim: Any, correction: Any, keepdim: bool) -> Any:
     return np.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
-RULES["std.correction"] = lambda *args, **options: np.sqrt(_variance(*args, **options))
+@lowers("std.correction")
+def _standard_deviation(x: Any, dim: Any, correction: Any, keepdim: bool) -> Any:
+    return np.sqrt(_variance(x, dim, correction, keepdim))
+
+
+def _with_mean(spread: Callable[..., Any], x: Any, dim: Any, correction: Any, keepdim: bool) -> Any:
+    return spread(x, dim, correction, keepdim), _reduced(np.mean, x, dim, keepdim)
+
+
+RULES["var_mean.correction"] = partial(_with_mean, _variance)
+RULES["std_mean.correction"] = partial(_with_mean, _standard_deviation)
 
 
 @lowers("linalg_vector_norm")
@@ -45,6 +61,11 @@ def _norm(x: Any, order: float, dim: Any, keepdim: bool) -> Any:
     root = np.sqrt(total) if order == 2 else total ** (1 / order)
     # The root has no slope at 0, where PyTorch takes the subgradient 0.
     return np.where(plain(total) == 0, 0, root)
+
+
+@lowers("cdist")
+def _distances(a: Any, b: Any, order: float, compute_mode: Any) -> Any:
+    return _norm(a[..., :, None, :] - b[..., None, :, :], order, -1, keepdim=False)
 
 
 def _shift(x: Any, axes: Any) -> Any:

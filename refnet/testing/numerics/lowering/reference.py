@@ -20,7 +20,7 @@ class Lowered(NamedTuple):
 
 
 def lowered(reference: Callable[..., Any]) -> Lowered:
-    """PyTorch itself computes the formula for plain arrays, and NumPy follows it for Traced ones."""
+    """PyTorch itself computes the formula for plain arrays. For Traced ones NumPy follows it."""
     is_module = isinstance(reference, torch.nn.Module)
     named = dict(reference.named_parameters()) if is_module else {}  # type: ignore[attr-defined]
 
@@ -36,9 +36,9 @@ def lowered(reference: Callable[..., Any]) -> Lowered:
             return tuple(run.arrays(y)) if isinstance(y, tuple | list) else run.arrays(y)
 
     formula.__name__ = getattr(reference, "__name__", type(reference).__name__)
-    formula.takes_arrays = True  # type: ignore[attr-defined]
+    vars(formula)["takes_arrays"] = True  # so no error is put down to a wrong `framework`
     if signature := _signature(getattr(reference, "forward", reference), list(named)):
-        formula.__signature__ = signature  # type: ignore[attr-defined]
+        vars(formula)["__signature__"] = signature
     return Lowered(formula, {name: to_host(x).copy() for name, x in named.items()})
 
 

@@ -4,7 +4,9 @@ Each call into PyTorch becomes a call of an ATen operator, such as aten.add.Tens
 mode sees those. In inference mode it sees even composite operators, such as aten.linear, whole.
 """
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from refnet.testing.numerics.lowering.selection import SELECTIONS
 from refnet.testing.numerics.lowering.table import apply, each, name_of, tensors_in
 from refnet.testing.numerics.tracing.formula import Refused
+
+# Autograd's record of views and writes, which would tie a stand-in to the user's own tensor.
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 class Running(TorchDispatchMode):
@@ -54,13 +59,14 @@ class Running(TorchDispatchMode):
         return tensor
 
     def call(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        default = torch.get_default_dtype()  # which is also the type of `integers / 2`
-        torch.set_default_dtype(self.dtype)
-        try:
+        with ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.dtype)  # which is also the type of `integers / 2`
+            stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_VIEW_TRACKING))
+            if "torch._dynamo" in sys.modules:  # so the code may use torch.compile
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             with self:
                 return function(*inputs)
-        finally:
-            torch.set_default_dtype(default)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         options = options or {}

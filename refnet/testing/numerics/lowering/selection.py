@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from refnet.testing.numerics.lowering.table import RULES
+from refnet.testing.numerics.tracking.duck_array import plain
 
 
 def _order(x: Any, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
@@ -38,7 +39,16 @@ def _extreme(extreme: Any, position: Any, x: Any, dim: int, keepdim: bool) -> An
     return extreme(x, dim, keepdims=keepdim), position(x, dim, keepdims=keepdim)
 
 
+def _running_extreme(extreme: Any, x: Any, dim: int) -> Any:
+    """Of equal elements, PyTorch's scans take the last."""
+    values = extreme.accumulate(x, dim)
+    positions = np.indices(x.shape, sparse=True)[dim]
+    return values, np.maximum.accumulate(np.where(plain(x) == plain(values), positions, 0), dim)
+
+
 RULES |= {
+    "cummax": partial(_running_extreme, np.maximum),
+    "cummin": partial(_running_extreme, np.minimum),
     "sort": _sort,
     "argsort": _order,
     "topk": lambda x, k, dim, largest, sorted: _ranked(x, dim, slice(k), largest),
