@@ -299,7 +299,7 @@ def test_the_default_eps_of_rms_norm_is_float32s():
 
 def test_a_compiled_module_is_run_eagerly():
     module = nn.Linear(6, 2)
-    assert_agrees(torch.compile(module), normal((3, 6)), module)
+    assert_agrees(torch.compile(module, backend="eager"), normal((3, 6)), module)
 
 
 def test_equal_elements_are_chosen_in_order():
@@ -346,6 +346,7 @@ def test_a_table_is_allowed_the_errors_of_float32():
         (lambda x: x / x.max().item(), "Tensor.item"),
         (lambda x: x.new_tensor(x.tolist()), "Tensor.tolist"),
         (lambda x: torch.from_numpy(x.numpy() * 2), "Tensor.numpy"),
+        (lambda x: torch.tensor([x.sum(), x.mean()]), "a list of tensors in torch.tensor"),
     ],
 )
 def test_what_cannot_be_followed_is_named_and_needs_a_stated_tolerance(function, name):

@@ -173,15 +173,17 @@ class Following(Running):
 
 
 class _NoEscape(TorchFunctionMode):
-    """Refuses the methods that take the numbers out of a tensor without calling an operator."""
+    """Refuses the calls that take the numbers out of a tensor without calling an operator."""
 
     def __init__(self, is_data: Callable[[Any], bool]) -> None:
         super().__init__()
         self._is_data = is_data
 
     def __torch_function__(self, f: Any, types: Any, args: Any = (), options: Any = None) -> Any:
-        if f in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
+        is_from_list = f in (torch.tensor, torch.as_tensor) and not any(map(torch.is_tensor, args))
+        if is_from_list or f in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__):
             with torch._C._DisableTorchDispatch():
-                if self._is_data(args[0]):
-                    raise UnknownFunction(f"Tensor.{f.__name__}, for floats")
+                if any(map(self._is_data, tensors_in(args))):
+                    name = "a list of tensors in torch" if is_from_list else "Tensor"
+                    raise UnknownFunction(f"{name}.{f.__name__}, for floats")
         return f(*args, **options or {})
