@@ -8,6 +8,7 @@ import numpy as np
 
 from refnet.testing.cases.formulas import formula_inputs
 from refnet.testing.cases.shapes import DTYPES, check_inputs, parse_shapes
+from refnet.testing.choices import CHOICES
 from refnet.testing.conventions import TAILS
 from refnet.testing.listing import request_for
 from refnet.testing.numerics.passes import input_gradient, named_outputs
@@ -74,7 +75,7 @@ class Op(TracedLayer):
                 any_wider=True,
                 nan_is_undefined=True,
             ),
-            conventions=[TAILS],
+            conventions=[TAILS, *CHOICES],
         )
         request_for(self, "float32").rules  # noqa: B018 (so that a bad rule raises now)
 

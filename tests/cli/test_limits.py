@@ -9,6 +9,7 @@ from scipy import special
 
 import refnet
 from refnet.testing import Case, check_implementation, list_cases
+from refnet.testing.cases.kinds import KINDS
 from refnet.testing.operators import all_specs
 from tests.helpers import command
 
@@ -43,8 +44,8 @@ def test_every_oversize_option_is_refused_before_it_is_allocated(layer, option, 
 def test_options_may_be_too_large_for_only_some_cases():
     options = {"quantiles": [0.5] * 1100}
     with pytest.raises(ValueError, match='an array of its "many-rows" case'):
-        list_cases("quantile_loss", options=options, max_width=3)
-    assert list_cases("quantile_loss", options=options, max_width=3, skip="many-rows")
+        list_cases("quantile_loss", options=options)
+    assert list_cases("quantile_loss", options=options, max_width=9000)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +94,8 @@ def test_a_failure_inside_refnet_exits_with_2(line, error, message, monkeypatch)
 
 def test_refnets_lack_of_memory_for_a_huge_case_is_no_verdict(monkeypatch):
     monkeypatch.setattr("refnet.testing.listing.HUGE", 2**58)  # more than any machine can address
-    cases = [case for case in list_cases("tanh", huge=True, skip="random") if case.kind == "huge"]
-    monkeypatch.setattr(sys.modules["refnet.cli.check"], "list_cases", lambda *_, **__: cases)
-    done = command("check", "tanh", "numpy:tanh", "--huge")
+    others = [f"--skip={kind}" for kind in KINDS if kind != "huge"]
+    done = command("check", "tanh", "numpy:tanh", "--huge", *others)
     assert (done.exit_code, "refnet could not hold its own arrays" in done.output) == (2, True)
 
 

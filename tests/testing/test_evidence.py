@@ -29,7 +29,7 @@ def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
         for case in shared_cases(layer, options)
         if case.width <= widest
         and (case.kind != "many-rows" or "65,536" in hint)
-        and (case.kind != "sizes" or case.size < 10_000)
+        and (case.kind != "sizes" or case.size < 10_000 or "width >" in hint)
     ]
     report = check_implementation(layer, *functions, cases=cases)
     assert report.verdict == "FAILED"

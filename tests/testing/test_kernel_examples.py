@@ -59,7 +59,7 @@ def test_the_example_passes_every_case(language):
 
 def test_the_example_passes_small_cases(language):
     forward = runpy.run_path(str(example(language)))["softmax"]
-    check_implementation("softmax", forward, cases=small_cases(3, 65)).assert_ok()
+    check_implementation("softmax", forward, cases=small_cases(3, 33)).assert_ok()
 
 
 @pytest.mark.thorough(fault=["race"])
@@ -71,7 +71,7 @@ def test_a_planted_fault_is_reported(language, fault, tmp_path):
     planted.write_text(source.replace(right, wrong), "utf-8")
     names = runpy.run_path(str(planted))
 
-    report = check_implementation("softmax", names["softmax"], cases=small_cases(3, 65))
+    report = check_implementation("softmax", names["softmax"], cases=small_cases(3, 33))
     assert not report.ok
     assert re.search(message, str(report))
     if at_fault is None:
@@ -91,7 +91,7 @@ def test_each_fault_is_reported_once_and_the_other_cases_go_on():
             raise KernelError(f"kernel k: k.py:9: thread {width} reads element {width} of 'x'")
         return softmax(x, axis=-1) * (2 if width == 3 else 1)
 
-    cases = small_cases(2, 3, 31, 33, 127, 129)
+    cases = list_cases("softmax", sizes={"rows": 2, "width": [2, 3, 31, 33, 127, 129]})
     report = check_implementation("softmax", forward, cases=cases)
     assert {o.case.width for o in report.failures} == {3, 31, 33, 127, 129}
     assert {o.case.width for o in report.outcomes if o.verdict == "ok"} == {2}

@@ -284,7 +284,7 @@ def test_the_code_to_paste_gives_the_smallest_failing_case():
     def forward(a, b):
         return swiglu(a, b) * (a.shape[1] < 30)
 
-    report = check(SWIGLU, forward)
+    report = check(SWIGLU, forward, sizes={"rows": 5})
     exec(str(report).split("\n\n", 1)[1], names := {"report": report})
     assert names["case"].sizes["n"] == 33
 
@@ -300,7 +300,7 @@ def writes_into_a_view(x):
     [
         (np.sin, "rows n,", "an input has no axes"),
         (np.sin, "rows n-1", "'n-1' is no axis"),
-        (np.sin, "... n", r"'\.\.\.' is no axis"),
+        (np.sin, "n ...", r"'\.\.\.' is no axis"),
         (np.sin, "rows 0", "'0' is no axis"),
         (np.sin, "n: big", "'big' follows a colon"),
         (np.sin, ["n"], "expected a string"),

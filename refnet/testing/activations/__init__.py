@@ -34,7 +34,7 @@ from refnet.testing.activations.verdict import LayerResult
 from refnet.testing.numerics.passes import check_is_layer
 from refnet.testing.numerics.precision import float_type
 from refnet.testing.numerics.tensors import is_array
-from refnet.testing.verdicts.comparison import Comparison
+from refnet.testing.verdicts.comparison import Comparison, Verdict
 
 
 def check_activations(
@@ -90,7 +90,7 @@ def check_activations(
 
 def _may_be_narrower(rows: tuple[LayerResult, ...], precision: np.dtype) -> bool:
     """Rounding that was not declared gives small errors in many layers."""
-    errors = [row.error for row in rows if row.verdict == "FAILED"]
+    errors = [row.error for row in rows if row.verdict is Verdict.FAILED]
     return precision.itemsize > 2 and len(errors) > len(rows) / 4 and max(errors) < 0.05
 
 

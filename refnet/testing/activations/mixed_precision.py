@@ -21,6 +21,7 @@ from refnet.testing.activations.replay import INPUT, Place
 from refnet.testing.activations.rounding import FLOAT64, judge_in, made_from
 from refnet.testing.activations.verdict import LayerResult
 from refnet.testing.numerics.precision import is_float, rounded, unit_roundoff
+from refnet.testing.verdicts.comparison import Verdict
 
 STRAY = (
     "is {0} in a {1} run, and that rounding can hide a fault. Remove the cast, or if the run is "
@@ -122,16 +123,16 @@ def judge_each_in_its_type(
         is_alone = all(a.place == place for a in activations) and place in types.hiding
         if is_alone and own.itemsize == 2 and own != weights:
             return _doubted(strict, ALONE.format(own))
-        if strict.verdict != "FAILED" or own == coarsest:
+        if strict.verdict is not Verdict.FAILED or own == coarsest:
             return strict
 
         lenient = judged(coarsest)[i]
-        if lenient.verdict == "FAILED":
+        if lenient.verdict is Verdict.FAILED:
             return strict
         if _is_coarser(types.run, own):  # a wide layer in a narrow run, as under autocast
-            if place in with_input_coarser_than(own) and judged(types.run)[i].verdict == "ok":
+            if place in with_input_coarser_than(own) and judged(types.run)[i].verdict is Verdict.OK:
                 return judged(types.run)[i]
-            if judged_with_the_run_s_weights(own)[i].verdict == "ok":
+            if judged_with_the_run_s_weights(own)[i].verdict is Verdict.OK:
                 return judged_with_the_run_s_weights(own)[i]
         if place in with_input_coarser_than(own):
             return _doubted(lenient, COARSE_INPUT.format(coarsest, own))

@@ -25,7 +25,7 @@ class ActivationReport(TableReport):
 
         It is "" if that name was given for the model's own output, so test it with `is None`.
         """
-        return next((layer.name for layer in self.layers if layer.verdict == "FAILED"), None)
+        return next((layer.name for layer in self.layers if layer.verdict is Verdict.FAILED), None)
 
     def _verdicts(self) -> set[Verdict]:
         return {layer.verdict for layer in self.layers}
@@ -36,12 +36,12 @@ class ActivationReport(TableReport):
             for r in self.layers
         ]
         notes = list(self.notes)
-        doubtful = [r for r in self.layers if r.verdict == "inconclusive"]
+        doubtful = [r for r in self.layers if r.verdict is Verdict.INCONCLUSIVE]
         for doubt in dict.fromkeys(r.doubt for r in doubtful):
             labels = [r.label for r in doubtful if r.doubt == doubt]
             subject = "Each" if len(labels) > 1 else "It"
             notes.append(f"Inconclusive: {a_few(labels)}. {subject} {doubt}.")
-        if wrong := next((r for r in self.layers if r.verdict == "FAILED"), None):
+        if wrong := next((r for r in self.layers if r.verdict is Verdict.FAILED), None):
             notes.append(
                 f"First wrong: {wrong.label}, with an error of {wrong.error:.1e} where "
                 f"{wrong.allowed:.1e} is allowed."

@@ -15,6 +15,7 @@ from refnet.testing.numerics.passes import named_outputs
 from refnet.testing.numerics.precision import largest
 from refnet.testing.numerics.tensors import to_host
 from refnet.testing.numerics.tracing.layer import TracedLayer
+from refnet.testing.numerics.tracing.trace import CALL_WORK
 from refnet.testing.sizes import Rule, Sizes
 
 HARD_KINDS = (
@@ -23,7 +24,6 @@ HARD_KINDS = (
 )
 # A simple layer passes each element through about ten of NumPy's calls, which makes a unit of work.
 CALLS_IN_A_LAYER = 10
-CALL = 3000  # what one call costs beside its elements, in elements
 MOST_ELEMENTS = 5e7  # through all the calls of one case. With their errors they take about 1 GB.
 # A sum of many more terms may lose so much to rounding that its tolerance would allow anything.
 LONGEST_SUM = 2 * LARGEST
@@ -88,7 +88,7 @@ def _work(
             _trial_inputs(inputs, sizes), min(CALLS_IN_A_LAYER * budget, 2 * MOST_ELEMENTS)
         )
         if cost.longest_sum <= LONGEST_SUM and cost.work + handling <= MOST_ELEMENTS:
-            work = (handling + cost.work + CALL * cost.calls) / CALLS_IN_A_LAYER
+            work = (handling + cost.work + CALL_WORK * cost.calls) / CALLS_IN_A_LAYER
     known[key] = work, budget
     return work
 

@@ -37,7 +37,7 @@ def _integers(argument: Argument, rng: Generator, sizes: Sizes) -> np.ndarray:
     if argument.domain == "offsets to":
         x[..., -1], x[..., 0] = high, 0
         return np.sort(x)
-    if x.size > 1:
+    if x.size > 1 or argument.bound:
         x.flat[0], x.flat[-1] = low, high
     return x
 

@@ -1,5 +1,6 @@
 """A report's hints: the cause, if a test of it holds, and where the errors lie."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ Outcomes = Sequence[Outcome]
 
 SAMPLE = 12  # each known bug is tested on this many failures
 MOST = 0.8  # the share of those that it must explain
+GROSS = 0.2  # an error of this share of a tensor's largest value is no rounding error
 
 
 class Diagnosis(NamedTuple):
@@ -43,7 +45,7 @@ def diagnose(outcomes: Outcomes) -> Diagnosis:
             return Diagnosis(
                 [hint + f'compute="{name}". If that is by design, state it.'], narrower
             )
-    place = _limitation(failed, passed) or _by_kind(failed, passed) or _by_size(failed, passed)
+    place = _limitation(failed, passed) or _by_kind_or_size(failed, passed)
     hints = [cause, place, "" if cause else _by_element(failed)]
 
     wrong = dict.fromkeys(
@@ -67,13 +69,13 @@ def _cause(failed: Outcomes) -> str:
         return ""
     sample = results[:: -(-len(results) // SAMPLE)]
     spec = spec_of(sample[0].case.layer)
-    general = [*GENERAL_BUGS, *_factor(sample[-1])]
+    general = [*GENERAL_BUGS, *_factor(sample)]
     return _best_hint(spec.known_bugs, sample) or _best_hint(general, sample)
 
 
 def _best_hint(bugs: Iterable[KnownBug], sample: list[WrongResult]) -> str:
     """The hint of the first bug with the fewest exceptions, if it explains most of the sample."""
-    hint, limit = "", int((1 - MOST) * len(sample))
+    hint, limit = "", len(sample) - math.ceil(MOST * len(sample))
     for bug in bugs:
         if limit >= 0 and (exceptions := _exceptions(bug.explains, sample, limit)) <= limit:
             hint, limit = bug.hint, exceptions - 1
@@ -93,8 +95,9 @@ def _exceptions(test: Callable[[WrongResult], bool], sample: list[WrongResult], 
     return exceptions
 
 
-def _factor(example: WrongResult) -> Iterator[KnownBug]:
-    factor = float(np.median((example.got / example.expected.value)[example.wrong]))
+def _factor(sample: list[WrongResult]) -> Iterator[KnownBug]:
+    factors = [np.median((r.got / r.expected.value)[r.wrong]) for r in sample]
+    factor = float(np.median([f for f in factors if np.isfinite(f)] or [0]))
 
     def explains(failed: WrongResult) -> bool:
         """The factor must also bring the result nearer at the elements that passed."""
@@ -114,7 +117,8 @@ def _narrower_that_passes(failed: Outcomes) -> Precision | None:
     # In a composite those tolerances grow so wide that they would explain any small fault.
     if narrower is None or not example or example.layer._tree().layers:
         return None
-    too_wide = 0
+    # TF32 uses up to half of its tolerance. A stray rounding to bfloat16 often fits in the rest.
+    most, unlike_rounding = 0.5 if narrower.tf32 else 1, 0
     for outcome in with_progress_bar(failed, f"trying compute={narrower.compute_name}"):
         try:
             again = outcome.judge_by(narrower) if outcome.judge_by else outcome
@@ -122,8 +126,16 @@ def _narrower_that_passes(failed: Outcomes) -> Precision | None:
             return None
         if again.verdict is Verdict.FAILED:
             return None
-        too_wide += again.proves_little
-    return narrower if too_wide <= len(failed) / 2 else None
+        # A gross error is not explained by a tolerance that is larger still.
+        is_gross = again.proves_little or not outcome.worst.error < GROSS * _size_of(outcome)
+        unlike_rounding += is_gross or (not again.followed and again.worst.ratio > most)
+    return narrower if unlike_rounding <= (1 - MOST) * len(failed) + 0.5 else None
+
+
+def _size_of(outcome: Outcome) -> float:
+    """How large the wrong tensor's values are, if they have been kept."""
+    result = outcome.wrong_result
+    return float(np.nanmax(np.abs(result.expected.value))) if result else np.inf
 
 
 # Places
@@ -148,10 +160,10 @@ def _limitation(failed: Outcomes, passed: Outcomes) -> str:
     return ""
 
 
-def _by_kind(failed: Outcomes, passed: Outcomes) -> str:
+def _by_kind_or_size(failed: Outcomes, passed: Outcomes) -> str:
     kinds = list(dict.fromkeys(outcome.case.kind for outcome in failed))
     if not any(o.case.kind in ORDINARY for o in passed) or set(kinds) & set(ORDINARY):
-        return ""
+        return _by_size(failed, passed)
     if len(kinds) > 2:
         return f"It passes on ordinary input, and fails on these kinds: {', '.join(kinds)}."
     return f"It fails only when {', or '.join(KINDS[kind] for kind in kinds)}."

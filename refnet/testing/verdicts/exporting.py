@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from refnet._util.files import write_atomically
 from refnet._util.progress import with_progress_bar
 from refnet.testing.cases.case import Case
+from refnet.testing.choices import for_any_choice
 from refnet.testing.numerics.passes import OUTPUT, named_outputs
 from refnet.testing.numerics.precision import Precision, is_float, rounded
 from refnet.testing.numerics.reference import Expected, Reference
@@ -112,7 +114,11 @@ def _described(case: Case, precision: Precision) -> tuple[dict[str, Any], dict[s
             "expected": file(f"expected {name}", value)["file"],
             "allowed": file(f"allowed {name}", np.where(overflowed, 0, expected.allowed))["file"],
             "inconclusive": expected.inconclusive,
-        }
+        } | (
+            {}
+            if expected.drift is None
+            else {"drift": file(f"drift {name}", expected.drift)["file"]}
+        )
 
     dy = {} if case.dy is None else named_outputs(case.dy)
     entry = {
@@ -132,8 +138,10 @@ def _described(case: Case, precision: Precision) -> tuple[dict[str, Any], dict[s
 
 
 def _expected(case: Case, precision: Precision) -> Reference:
-    """`verify` will not have an Op's formula, so the convention "tails" is applied beforehand."""
-    return expected_of_case(case, precision, absolute_tails=is_op(case.layer))
+    """`verify` will not have an Op's formula, so its conventions are allowed for beforehand."""
+    if not is_op(case.layer):
+        return expected_of_case(case, precision)
+    return for_any_choice(partial(expected_of_case, case, precision, absolute_tails=True))
 
 
 def _stem(name: str) -> str:

@@ -30,12 +30,12 @@ def judge_with_conventions(
 ) -> Judgement:
     """Judge a run, and if it fails, look for the fewest conventions under which it passes.
 
-    If there are none, it is judged under all of them, so that only the true fault is reported.
+    If there are none, it is judged under as many as help, so that only the true fault is reported.
     """
-    wanted = expected
-    strict = amended = judge(expected)
-    if all(comparison.verdict is not Verdict.FAILED for comparison in strict):
-        return Judgement((), strict, strict, expected)
+    strict = judge(expected)
+    nearest = Judgement((), strict, strict, expected)
+    if not _failures(strict):
+        return nearest
     with np.errstate(all="ignore"):
         amendments = _amendments_for(run)
         for count in range(1, len(amendments) + 1):
@@ -46,11 +46,15 @@ def judge_with_conventions(
                 amended = judge(wanted)
                 if all(comparison.ok for comparison in amended):
                     # A convention may accept zeros on purpose, so that is nothing to point out.
-                    lenient = tuple(
-                        replace(comparison, problem="", cause=None) for comparison in amended
-                    )
+                    lenient = tuple(replace(c, problem="", cause=None) for c in amended)
                     return Judgement(chosen, strict, lenient, wanted)
-    return Judgement((), amended, amended, wanted)
+                if _failures(amended) <= _failures(nearest.strict):
+                    nearest = Judgement((), amended, amended, wanted)
+    return nearest
+
+
+def _failures(comparisons: tuple[Comparison, ...]) -> int:
+    return sum(comparison.verdict is Verdict.FAILED for comparison in comparisons)
 
 
 def _amendments_for(run: CandidateRun) -> dict[Convention, Amendment]:

@@ -11,6 +11,7 @@ from refnet.testing.verdicts.stored_arrays import UnusableFile, inside
 FORMAT = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 2**24
+ARRAYS = ("expected", "allowed", "drift")  # the files that describe a result. It may lack the last.
 RESULT_SUFFIXES = (".npy", ".bin")
 
 Manifest = dict[str, Any]
@@ -46,7 +47,7 @@ def files_listed_in(manifest: Manifest, folder: Path) -> list[Path]:
         names = [stem + suffix for stem in stems for suffix in RESULT_SUFFIXES]
         results += [_case_file(folder, case["name"], name) for name in names]
         names = [file["file"] for file in (*case["inputs"], *case["params"], *case["dy"]) if file]
-        names += [result[key] for result in case["results"] for key in ("expected", "allowed")]
+        names += [result[key] for result in case["results"] for key in ARRAYS if key in result]
         arrays += [_case_file(folder, case["name"], name) for name in names]
     return results + arrays
 

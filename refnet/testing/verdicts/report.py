@@ -20,7 +20,7 @@ class TableReport:
     @property
     def ok(self) -> bool:
         """Whether the check passed. An inconclusive one did not."""
-        return self.verdict == Verdict.OK
+        return self.verdict is Verdict.OK
 
     @property
     def verdict(self) -> Verdict:

@@ -19,6 +19,7 @@ from refnet.testing.spec import Spec
 from refnet.testing.verdicts.comparison import failure
 from refnet.testing.verdicts.expected import NoFormula
 from refnet.testing.verdicts.manifest import (
+    ARRAYS,
     Manifest,
     blaming_the_manifest,
     read_manifest,
@@ -73,15 +74,21 @@ def _outcomes(
             name, shape = result["name"], tuple(result["shape"])
             if forward_only and is_gradient(name):
                 continue
-            value, allowed = (
-                read_npy(folder, f"{case.name}/{result[key]}", shape, "float64")
-                for key in ("expected", "allowed")
-            )
+            arrays = {
+                key: read_npy(folder, f"{case.name}/{result[key]}", shape, "float64")
+                for key in ARRAYS
+                if key in result
+            }
+            value, allowed, drift = arrays["expected"], arrays["allowed"], arrays.get("drift")
+            if drift is None and precision.tf32:  # It is then unknown, and may be all of the error.
+                drift = allowed
             dtype = dtype_named(result.get("dtype", precision.storage.name))
             is_integer, is_fixed = dtype.kind in "biu", result.get("exact_dtype", False)
             value = value.astype(int) if is_integer else value
             stated = dtype if is_fixed else None
-            expected[name] = Expected(value, allowed, result["inconclusive"], dtype=stated)
+            expected[name] = Expected(
+                value, allowed, result["inconclusive"], dtype=stated, drift=drift
+            )
             usual = INTEGERS if is_integer else result_types(precision, any_wider=True)
             dtypes = [dtype] if is_fixed else usual
             try:

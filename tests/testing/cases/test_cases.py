@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.implementations import correct
-from refnet.testing import check_implementation, check_parity, list_cases
+from refnet.testing import Op, check_implementation, check_parity, list_cases
 from refnet.testing.cases.kinds import KINDS, ON_REQUEST
 from refnet.testing.operators import all_specs
 
@@ -111,6 +111,7 @@ def test_every_kind_is_used():
             *((name, {}) for name in ("adam", "clip_grad_norm")),
         ]
     ]
+    listings.append(list_cases(Op(np.sin, "n"), max_width=33))
     assert {case.kind for cases in listings for case in cases} == set(KINDS) - set(ON_REQUEST)
 
 

@@ -149,7 +149,7 @@ def test_skipping_unequal_and_rank_still_sweeps_the_lengths():
         ({"sizes": {"width": lambda n: False}}, "allows no size up to"),
         ({"sizes": {"width": 10**9}}, "the limit is 67,108,864"),
         ({"sizes": [8]}, "expected a dict"),
-        ({"layer": "tft", "sizes": {"width": 8}}, "expected none. Give options"),
+        ({"layer": "tft", "sizes": {"time": 8}}, "expected some of batch, width"),
         (
             {"layer": "linear", "options": {"in_features": 4}, "sizes": {"in_features": 8}},
             "which the options or skip rule out",

@@ -182,7 +182,7 @@ def single_rows(case):
 def test_the_reference_against_mpmath_on_the_hard_cases(name):
     undefined = ["masked-row", "nan", "kink"]
     cases = list_cases(
-        name, "float64", max_width=3, skip=["many-rows", "rank", "sizes", *undefined]
+        name, "float64", max_width=3, skip=["many-rows", "rank", "sizes", "long-sum", *undefined]
     )
     assert len({case.kind for case in cases}) >= 4
     for case in cases:

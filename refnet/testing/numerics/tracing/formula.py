@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import refnet.testing.numerics.tracing.primitives  # noqa: F401 (it fills the table of known functions)
+from refnet.testing.numerics.precision import is_float
 from refnet.testing.numerics.tracing.array import LostTrack, Traced
 from refnet.testing.numerics.tracing.rebinding import is_the_users, rebound
 from refnet.testing.numerics.tracing.trace import Trace
@@ -51,9 +52,10 @@ class Formula(NamedTuple):
 
     def _one(self, y: Any) -> np.ndarray:
         array = np.asarray(y)
-        if array.dtype.kind not in "biuf":
+        is_real = array.dtype.kind == "f" or is_float(array)
+        if not is_real and array.dtype.kind not in "biu":
             raise TypeError(f"it returned {type(y).__name__}, and not real numbers")
-        return array.astype(np.float64) if array.dtype.kind == "f" else array
+        return array.astype(np.float64) if is_real else array
 
     def traced(self, trace: Trace, arguments: Sequence[Any], expected: Any) -> Any:
         """The result for Traced arguments, which must match `expected`, from `on_arrays`."""

@@ -8,7 +8,7 @@ from refnet.testing.cases.request import Inputs
 IMAGES = Inputs(
     "batch channels height width",
     largest={"batch": 257, "channels": 2049, "height": 513, "width": 2049},
-    usual={"batch": 2, "channels": 3},
+    usual={"batch": 2, "channels": 3, "height": 6},
     work=lambda sizes, budget: 4 * math.prod(sizes.values()),
 )
 
