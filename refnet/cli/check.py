@@ -34,6 +34,9 @@ def check(
     size: shared.Sizes = None,
     outputs: shared.Outputs = None,
     include: shared.Include = None,
+    time_limit: Annotated[
+        float, typer.Option(help="Seconds for your code, before large cases are left out; or inf.")
+    ] = 15,
 ) -> None:
     """Check your own implementation of a layer. Exits with 1 if it is wrong."""
     # What the user's code prints must not end up in the JSON.
@@ -54,6 +57,7 @@ def check(
                 max_width=max_width,
                 include=include or (),
                 huge=huge,
+                time_limit=time_limit,
                 compute=compute,
                 summation=summation,
                 framework=framework,

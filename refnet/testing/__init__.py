@@ -3,14 +3,17 @@
 Each part of this package imports only from the lines below its own:
 
 - `parity`, `gradients`, `oracle`, `matching`, `op` and `activations/`: the public checks
-- `listing`: `list_cases`, which turns what a spec yields into whole cases
+- `listing` and `pacing`: `list_cases`, and leaving out what a slow candidate has no time for
 - `verdicts/`: comparison, diagnosis, reports and exports
 - `options`, `examples` and `layer_table`: what else is read from the specs
 - `operators/`: one spec for each operation
 - `spec`: the record that describes an operation
-- `conventions` and `known_bugs`: how a result may differ from ours, rightly and wrongly
-- `cases/`: the hard inputs
-- `numerics/` and `sizes`: error tracking and derivatives, and the named sizes of an operation
+- `conventions`, `choices` and `known_bugs`: how a result may differ from ours, rightly and wrongly
+- `cases/`: the generator, which makes hard inputs from an operation's shapes
+- `numerics/` and `sizes`: error tracking and derivatives, and a user's rules for sizes
+
+Every subject goes the same way: from its spec to cases, for each of those to a reference and a
+verdict, and from all the verdicts to a diagnosis.
 """
 
 from refnet.testing.activations import check_activations

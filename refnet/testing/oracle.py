@@ -1,6 +1,7 @@
 """Anyone's implementation of a layer against the reference, on the hard cases."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 
 from refnet._util.progress import with_progress_bar
 from refnet.testing.cases.case import Case
+from refnet.testing.cases.sweep import FEW_CHOICES
 from refnet.testing.listing import cases_for, request_for
 from refnet.testing.numerics.passes import BACKWARD, is_gradient, named_outputs
 from refnet.testing.numerics.precision import stated_precision
 from refnet.testing.operators import is_op, spec_of
+from refnet.testing.pacing import Pacer, longest_size
 from refnet.testing.sizes import Rule
 from refnet.testing.verdicts.blind_spots import blind_spots
 from refnet.testing.verdicts.candidates import Candidate, Function
@@ -46,6 +49,7 @@ def check_implementation(
     atol: float | None = None,
     include: str | Iterable[str] = (),
     huge: bool = False,
+    time_limit: float | None = 15,
 ) -> OracleReport:
     """Judge `forward(*inputs, *params)` and `backward(dy, *inputs, *params)` on a layer's cases.
 
@@ -59,14 +63,24 @@ def check_implementation(
     `compute` is the type of the arithmetic, or "tf32". `options`, `sizes`, `outputs`, `skip`,
     `include`, `huge` and `max_width` go to `list_cases`; or give `cases` from there. With `strict`,
     another convention is a failure.
+
+    Large cases are left out if the candidate's calls would take over `time_limit` seconds in all,
+    and the report says so. With None, or with `cases`, every case is run.
     """
     candidate = Candidate(forward, backward, framework, device)
     stated = stated_precision(dtype, compute, summation)  # checked before any case is run
+    if time_limit is not None and not time_limit >= 0:
+        raise ValueError(f"time_limit is {time_limit}; expected a number of seconds, or None")
     unseen: Iterable[str] = ()
+    pacer, order = Pacer(math.inf), {}
     if cases is None:
         request = request_for(layer, dtype, options, sizes, skip, max_width, huge, include=include)
-        cases = cases_for(request, outputs)
-        unseen = blind_spots(request, cases, stated, rtol=rtol, atol=atol)
+        listed = cases_for(request, outputs)
+        unseen = blind_spots(request, listed, stated, rtol=rtol, atol=atol)
+        few = [name for name, values in request.rules.choices.items() if len(values) <= FEW_CHOICES]
+        pacer = Pacer(math.inf if time_limit is None else time_limit, few)
+        order = {case.name: position for position, case in enumerate(listed)}
+        cases = sorted(listed, key=longest_size)
     elif options or sizes or outputs or skip or include or max_width or huge:
         raise ValueError(
             "with cases=, give options, sizes, outputs, skip, include, huge and max_width to "
@@ -77,24 +91,15 @@ def check_implementation(
 
     outcomes: list[Outcome] = []
     went_backward: list[bool] = []
-    for case in with_progress_bar(cases, f"checking {layer}"):
-        if not isinstance(case, Case) or case.layer != layer:
-            raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
-        if stated.storage not in (case.dtype, np.float32):
-            raise ValueError(
-                f"dtype is {stated.storage}, but the cases are {case.dtype}; give it to list_cases"
-            )
-        if forward is None and all(part is None for part in named_outputs(case.dy).values()):
-            continue
-        if is_op(layer) and not candidate.takes(len(case.inputs) + len(case.params)):
-            case = _without_params(case)  # The candidate holds a module's parameters itself.
+    shown = with_progress_bar(cases, f"checking {layer}")
+    for case in pacer.affordable(_suited_to(candidate, layer, stated.storage, shown)):
         precision = stated_precision(case.dtype, compute, summation)
-        found = candidate.run(case)
+        with pacer.timing(case):
+            found = candidate.run(case)
         went_backward.append(found.went_backward)
         expected = expected_of_case(case, precision, found.went_backward, rtol=rtol, atol=atol)
-        expected = {
-            name: y for name, y in expected.items() if forward is not None or is_gradient(name)
-        }
+        if forward is None:
+            expected = {name: y for name, y in expected.items() if is_gradient(name)}
         absent = [failure(name, "is missing") for name in expected if name not in found.results]
         outcomes.append(
             judge_case(case, precision, expected, found.results, found.faults or absent)
@@ -103,10 +108,31 @@ def check_implementation(
         raise ValueError("cases is empty, or none has a dy; expected at least one to run")
     if any(went_backward):
         outcomes = list(map(_needing_a_backward_pass, outcomes, went_backward))
-    return OracleReport.of(with_useless_tolerances(outcomes), precision, strict, unseen)
+    outcomes = sorted(with_useless_tolerances(outcomes), key=lambda o: order.get(o.case.name, 0))
+    return OracleReport.of(outcomes, precision, strict, unseen, pacer.left_out)
+
+
+def _suited_to(
+    candidate: Candidate, layer: Any, storage: np.dtype, cases: Iterable[Case]
+) -> Iterator[Case]:
+    """The cases that the candidate can be run on, in the form in which it takes them."""
+    for case in cases:
+        if not isinstance(case, Case) or case.layer != layer:
+            raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
+        if storage not in (case.dtype, np.float32):
+            raise ValueError(
+                f"dtype is {storage}, but the cases are {case.dtype}; give it to list_cases"
+            )
+        has_dy = any(part is not None for part in named_outputs(case.dy).values())
+        if candidate.forward is None and not has_dy:
+            continue
+        count = len(case.inputs) + len(case.params)
+        holds_its_own = is_op(layer) and case.params and not candidate.takes(count)
+        yield _without_params(case) if holds_its_own else case
 
 
 def _without_params(case: Case) -> Case:
+    """The reference then uses the parameters of the Op's module, as the candidate does."""
     return replace(case, params={}, earlier=case.earlier and _without_params(case.earlier))
 
 

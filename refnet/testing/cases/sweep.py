@@ -103,7 +103,9 @@ def _together(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | No
         budget = min(2 * PART_WORK / len(groups) / (len(group) + 2), CASE_WORK)
         steps = list(_doubling_in_turn(request, group, turn))
         count = _count_affordable(request, steps, budget, others)
-        for whole in steps[count - 1 : count]:
+        # With few sizes there is time for a smaller set too, which even a slow kernel gets through.
+        smaller = [s for s in steps[:count] if max(s.values()) <= 128][-1:] * (len(groups) == 1)
+        for whole in smaller + steps[count - 1 : count]:
             yield request.fit(whole, others)
             # A multiple of 8 takes a vectorised path, and still leaves a partial tile.
             for ragged, tail in [*(([name], 5) for name in group), (group, (-8, -3)[turn % 2])]:

@@ -48,13 +48,13 @@ class Condition(NamedTuple):
 
 
 def among_the_sizes(failed: Sequence[Sizes], passed: Sequence[Sizes]) -> list[Condition]:
-    """One or two conditions that all the failed cases meet, and few that passed do."""
+    """Up to three conditions that all the failed cases meet, and few that passed do."""
     conditions = [c for c in _conditions(failed, passed) if all(map(c.holds, failed))]
 
     def spared(chosen: Sequence[Condition]) -> int:
         return sum(all(c.holds(sizes) for c in chosen) for sizes in passed)
 
-    for count in (1, 2):
+    for count in (1, 2, 3):
         best = min(combinations(conditions, count), key=spared, default=())
         if best and spared(best) < min(len(failed) * (1 / MOSTLY - 1), len(passed) / 2):
             return list(best)

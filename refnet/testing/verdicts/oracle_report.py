@@ -33,6 +33,7 @@ class OracleReport(Report):
     outcomes: tuple[Outcome, ...]
     strict: bool
     blind_spots: tuple[str, ...] = ()  # what no case could show, and what to change so that one can
+    left_out: int = 0  # how many large cases were not run, since the candidate is slow
 
     @classmethod
     def of(
@@ -41,6 +42,7 @@ class OracleReport(Report):
         precision: Precision,
         strict: bool,
         blind_spots: Iterable[str] = (),
+        left_out: int = 0,
     ) -> Self:
         outcomes = with_consistent_conventions(list(outcomes))
         comparisons = tuple(
@@ -59,7 +61,7 @@ class OracleReport(Report):
             f"{outcomes[0].case.layer} in {precision.storage}, computing in "
             f"{precision.compute_name}, {which}"
         )
-        return cls(title, comparisons, outcomes, strict, tuple(blind_spots))
+        return cls(title, comparisons, outcomes, strict, tuple(blind_spots), left_out)
 
     def _verdicts(self) -> set[Verdict]:
         return super()._verdicts() | {Verdict.INCONCLUSIVE for _ in self.blind_spots}
@@ -101,6 +103,8 @@ class OracleReport(Report):
         if narrower := self._diagnosis.right_for:
             what = "products" if narrower.tf32 else "intermediates"
             return f"{self.title}: {self.verdict}, but right for {narrower.compute_name} {what}"
+        if self.left_out and self.ok:
+            return f"{self.title}: {self.verdict}, as far as the time allowed"
         return f"{self.title}: {self.verdict}"
 
     def as_dict(self) -> dict[str, Any]:
@@ -117,7 +121,11 @@ class OracleReport(Report):
         ]
         summary = {"title": self.title, "ok": self.ok, "result": self.verdict.lower()}
         notes = {"hints": self.hints, "conventions": self.conventions, "reach": self.reach}
-        return summary | notes | {"blind_spots": list(self.blind_spots), "cases": cases}
+        return (
+            summary
+            | notes
+            | {"blind_spots": list(self.blind_spots), "left_out": self.left_out, "cases": cases}
+        )
 
     def _table(self) -> Table:
         rows = []
@@ -146,6 +154,11 @@ class OracleReport(Report):
     def _notes(self) -> list[str]:
         reach = ", ".join(f"{name} = {n:,}" for name, n in self.reach.items())
         notes = [f"The sizes went up to {reach}."] * bool(reach) + list(self.blind_spots)
+        if self.left_out:
+            notes.append(
+                f"{self.left_out} of the largest cases would have taken too long, and were left "
+                "out. To run them, raise time_limit."
+            )
         for name, difference, *_ in self._followed:
             shown = [outcome for outcome in self.outcomes if name in outcome.conventions]
             case = min((outcome.case for outcome in shown), key=lambda case: case.size)
