@@ -52,6 +52,8 @@ def unmet(claims, printed):
 def test_example_does_what_it_claims(name, tmp_path, monkeypatch, capsys):
     if "import triton" in EXAMPLES[name]:
         peer("triton")
+    if "import torch" in EXAMPLES[name]:
+        peer("torch")
     monkeypatch.setattr("refnet.core.registry.LAYERS", dict(refnet.LAYERS))
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name], "utf-8")

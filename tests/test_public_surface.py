@@ -104,10 +104,13 @@ def test_every_released_name_still_takes_its_arguments(module):
 def test_every_released_command_still_takes_its_flags(name):
     released = RELEASED["commands"][name]
     current = options_of(typer.main.get_command(app).commands[name])
-    assert [option for option in current if option in released] == released
-    assert [flag for flag, required, _ in current if required] == [
-        flag for flag, required, _ in released if required
+    # What was required may gain a default, but nothing else may become required.
+    was_required = {flag for flag, required, _ in released if required}
+    kept = [
+        [flag, True, "None"] if flag in was_required else [flag, *rest] for flag, *rest in current
     ]
+    assert [option for option in kept if option in released] == released
+    assert {flag for flag, required, _ in current if required} <= was_required
 
 
 def test_every_released_layer_keeps_its_registry_name():

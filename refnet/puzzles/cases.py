@@ -155,12 +155,12 @@ class Trials:
         request, widths = self._request, self._request.widths
         fitted = (request.fit(dict.fromkeys(widths, n)) for n in HARD_WIDTHS)
         wanted = {request.width(sizes) for sizes in fitted if sizes}
-        skip = {*KINDS} - {*PUZZLE_KINDS} | {*self._skip}
+        skip = {*KINDS} - {"random", *PUZZLE_KINDS} | {*self._skip}
         for case in list_cases(self._op, self._dtype, skip=skip, max_width=max(wanted)):
             is_long = any(
                 n in OTHER_LENGTHS for name, n in case.sizes.items() if name not in widths
             )
-            if case.width in wanted and not is_long:
+            if case.kind != "random" and case.width in wanted and not is_long:
                 yield case
 
     def _far_below_zero(self, cases: list[Case]) -> Iterator[Trial]:

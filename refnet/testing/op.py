@@ -91,7 +91,9 @@ class Op(TracedLayer):
             raise ValueError("Op: it has no kernels; give yours to check_implementation")
         return super().on(device, kernels)
 
-    def forward(self, *inputs: Any, **options: Any) -> tuple[Any, Any]:
+    def forward(
+        self, *inputs: Any, train: bool = False, seed: int | None = None, **options: Any
+    ) -> tuple[Any, Any]:
         """The reference in float64, rounded to the type of the first float input or `returns`."""
         y, cache = super().forward(*self._taken(inputs), **options)
         outputs, stated = named_outputs(y), self._spec.outputs.dtypes

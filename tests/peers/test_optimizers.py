@@ -44,6 +44,11 @@ def test_the_oracle_passes_pytorchs_steps(torch, name, options, how, dtype):
         kinds = {failure.case.kind for failure in report.failures}
         assert kinds <= {"tiny", "zero-gradient", "first-step", "overflow"}
         assert kinds or "eps" in options
+    elif name == "AdamW" and compute == "bfloat16" and "weight_decay" not in options:
+        assert (report.verdict, report.failures) == (
+            "inconclusive",
+            [],
+        )  # It rounds the decay away.
     else:
         report.assert_ok()
 

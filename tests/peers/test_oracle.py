@@ -56,12 +56,12 @@ def test_tensors_keep_their_dtype_and_strides(torch, dtype):
 
     def forward(x):
         assert x.dtype == getattr(torch, dtype)
-        strides.add(x.stride() if x.shape == (4, 3) else None)
+        strides.add(x.stride() if x.shape == (5, 3) else None)
         return x.softmax(-1)
 
     options = {"framework": "torch", "device": "cpu", "max_width": 3}
     check_implementation("softmax", forward, dtype=getattr(torch, dtype), **options).assert_ok()
-    assert strides >= {(1, 4), (7, 1), (7, 2)}
+    assert strides >= {(1, 5), (7, 1), (7, 2)}
     x = torch.randn(3, 5, dtype=getattr(torch, dtype), requires_grad=True)
     assert_matches(refnet.Softmax(), (x,), x.softmax(-1))
 

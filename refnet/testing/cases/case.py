@@ -30,7 +30,6 @@ class Case:
     tags: tuple[str, ...] = ()  # other kinds that it belongs to
     layout: str = "contiguous"
     repeats: int = 1  # the inputs are this many copies of `inputs`, one below the other
-    earlier: "Case | None" = None  # the candidate is first called on this, in the same buffers
     asked: dict[str, Any] = field(default_factory=dict)  # the options given to list_cases
     draw: int = 0  # the seed given to list_cases
     sizes: dict[str, int] = field(default_factory=dict)  # by name, such as "rows" and "width"
@@ -41,6 +40,7 @@ class Case:
     layer_class: type[Layer] | None = None  # if it is not the class in the registry
     counters: Sequence[int] = ()
     in_training: bool = False
+    earlier: "Case | None" = None  # The candidate is first called on this, in the same buffers.
 
     def __repr__(self) -> str:
         return self.name

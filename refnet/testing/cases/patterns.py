@@ -78,7 +78,10 @@ def _masked(rng: Generator, n: int, dtype: str) -> np.ndarray:
 
 
 def _with_nan(rng: Generator, n: int, dtype: str) -> np.ndarray:
-    return np.where(np.arange(n) == np.array([[0], [n // 2], [n - 1]]), nan, rng.normal(size=n))
+    """The largest number is where another row has NaN, so the two often meet in one thread."""
+    row, places = rng.normal(size=n), np.array([n - 1, n // 2, 0])
+    row[places] = 5, 6, 7
+    return np.where(np.arange(n) == places[::-1, None], nan, row)
 
 
 def _about(*centers: float) -> Callable[[Generator, int, str], np.ndarray]:

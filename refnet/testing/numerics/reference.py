@@ -223,7 +223,7 @@ def _run(
         # Integers must be exact, unless they come from floats that may round either way.
         error = result.error if isinstance(result, Tracked) else np.zeros(value.shape)
         allowed = np.asarray(np.rint(float(MARGIN) * error))
-        return Expected(value.astype(np.int64), allowed, dtype=dtype)
+        return Expected(value.astype(np.int64) if is_float(value) else value, allowed, dtype=dtype)
 
     with np.errstate(all="ignore"):
         twin, wide = layer._converted(backend, np.dtype(np.float64)), list(map(widened, inputs))

@@ -66,7 +66,7 @@ MISTAKES = [
     ("tiled_matmul", {"cuda.syncthreads()  # Everyone": "#"}, "sanitizer", "in a race"),
     ("tiled_matmul", {"range(0, depth, TILE)": "range(0, max(depth - TILE + 1, 1), TILE)"}, "values", "k = 33"),
     ("register_tiles", {"totals[r, s] = 0": "totals[0, 0] = 0"}, "sanitizer", "written"),
-    ("softmax", {" - x_max": ""}, "values", "is nan; expected 1"),
+    ("softmax", {" - x_max": ""}, "values", "is nan; expected 0."),
     ("softmax", {"x_max = warp_max(x_max)": ""}, "values", "expected"),
     ("online_softmax", {"value > -math.inf": "True"}, "values", "a stretch of a row is -inf"),
     ("online_softmax", {"my_sum * math.exp(my_max - new_max)": "my_sum"}, "values", "n = 33"),

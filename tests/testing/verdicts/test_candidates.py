@@ -224,7 +224,7 @@ def test_a_users_own_layer(monkeypatch):
     def forward(x):
         return np.sort(x)[..., x.shape[-1] // 2]
 
-    with pytest.raises(TypeError, match=r"through np\.partition\..* rtol= and atol="):
+    with pytest.raises(TypeError, match=r"through np\.percentile\..* rtol= and atol="):
         check("median", forward)
     check("median", forward, rtol=1e-5, atol=1e-4).assert_ok()
     assert not check("median", lambda x: x.max(-1), rtol=1e-5, atol=1e-4).ok
@@ -232,7 +232,7 @@ def test_a_users_own_layer(monkeypatch):
 
 class Median(refnet.Layer):
     def forward(self, x, *, train=False, seed=None):
-        return np.partition(x, x.shape[-1] // 2)[..., x.shape[-1] // 2], None
+        return np.percentile(x, 50, axis=-1, method="higher"), None
 
 
 @pytest.mark.parametrize(

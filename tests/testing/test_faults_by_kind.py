@@ -1,0 +1,227 @@
+"""Faults that only some kind of case can show, and checks that must own up to what they missed."""
+
+import itertools
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from scipy import special
+
+from benchmarks.implementations.correct import F
+from refnet.testing import Op, check_implementation, list_cases
+from refnet.testing.cases.kinds import KINDS
+
+MATMUL = Op(lambda a, b: a @ b, "m k, k n")
+
+
+def only(*kinds):
+    return {"skip": set(KINDS) - set(kinds)}
+
+
+# Sizes
+
+
+@pytest.mark.parametrize("subject", [MATMUL, "matmul"], ids=["an Op", "by name"])
+def test_a_product_that_is_zero_at_every_real_size(subject):
+    def forward(a, b):
+        return a @ b * F(min(*a.shape, b.shape[1]) <= 8)
+
+    report = check_implementation(subject, forward, max_width=64, sizes={"m": range(1, 65)})
+    assert report.verdict == "FAILED"
+
+
+@pytest.mark.parametrize("ragged", ["rows", "in_features", "out_features"])
+@pytest.mark.parametrize("tile", [16, 128, 256])
+def test_each_size_has_a_tail_while_the_others_are_whole_tiles(ragged, tile, shared_cases):
+    def takes_the_fast_path(sizes):
+        whole = [n % tile == 0 for name, n in sizes.items() if name != ragged]
+        return all(whole) and sizes[ragged] > 32 and sizes[ragged] % 4
+
+    assert any(takes_the_fast_path(case.sizes) for case in shared_cases("linear", {}))
+
+
+def test_leading_axes_are_one_two_or_three():
+    op = Op(lambda x, w: x * w, "... n, n")
+    cases = list_cases(op, **only("random", "rank"))
+    assert {case.inputs[0].ndim for case in cases} == {2, 3, 4}
+    assert all(c.inputs[0].size == c.sizes["rows"] * c.sizes["n"] for c in cases)
+    report = check_implementation(op, lambda x, w: x * w * (x.ndim == 2), cases=cases)
+    assert {outcome.case.kind for outcome in report.failures} == {"rank"}
+
+
+def test_a_pattern_is_laid_along_every_axis():
+    op = Op(lambda x: special.softmax(x, axis=0), "time n")
+    report = check_implementation(
+        op, lambda x: np.exp(x - x[0]) / np.exp(x - x[0]).sum(0), **only("rising")
+    )
+    assert any(np.ptp(o.case.inputs[0], axis=1).max() < 300 for o in report.failures)
+
+
+def scan(gates, x):
+    h, y = np.zeros_like(x[:, 0]), np.zeros_like(x)
+    for t in range(x.shape[1]):
+        y[:, t] = h = gates[:, t] * h + x[:, t]
+    return y
+
+
+def in_chunks(length, looking_back):
+    """Each chunk starts from no state, `looking_back` steps before its own first one."""
+
+    def forward(gates, x):
+        y = np.zeros_like(x)
+        for start in range(0, x.shape[1], length):
+            steps = np.s_[:, max(0, start - looking_back) : start + length]
+            y[:, start : start + length] = scan(gates[steps], x[steps])[
+                :, min(start, looking_back) :
+            ]
+        return y
+
+    return forward
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("forward", "kind"), [(in_chunks(2048, 0), "sizes"), (in_chunks(256, 256), "gates")]
+)
+def test_a_scan_that_loses_its_state(forward, kind):
+    op = Op(scan, "batch time d: 0 to 1, batch time d", sizes={"batch": 2, "d": 2})
+    cases = [case for case in list_cases(op, **only(kind)) if case.sizes["time"] > 512]
+    check_implementation(op, scan, cases=cases[-1:]).assert_ok()
+    assert not check_implementation(op, forward, cases=cases[-1:]).ok
+
+
+def moving_sum(window):
+    def formula(x):
+        behind = np.arange(len(x))[:, None] - np.arange(len(x))
+        return np.where((behind >= 0) & (behind < window), x, 0).sum(-1)
+
+    return formula
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("window", "verdict"), [(1100, "FAILED"), (20_000, "inconclusive")])
+def test_a_window_is_exceeded_or_else_the_check_is_inconclusive(window, verdict):
+    report = check_implementation(Op(moving_sum(window), "time"), np.cumsum, **only("sizes"))
+    assert report.verdict == verdict
+    assert (report.reach["time"] > window) == (verdict == "FAILED")
+    assert ("position 20,000" in str(report)) == (verdict == "inconclusive")
+
+
+def test_a_window_that_the_user_has_ruled_out_is_no_blind_spot():
+    report = check_implementation(Op(moving_sum(20_000), "time"), np.cumsum, max_width=40)
+    assert (report.verdict, report.reach) == ("ok", {"time": 33})
+
+
+def test_the_built_in_attention_exceeds_its_window():
+    options = {"causal": True, "window": 1500}
+    fixed = {"batch": 1, "heads": 1, "features": 4, "values": 4}
+    cases = list_cases("attention", options=options, sizes=fixed, **only("sizes"))
+    assert any(min(case.sizes["queries"], case.sizes["keys"]) > 1501 for case in cases)
+
+
+def test_the_report_says_how_far_each_size_went():
+    report = check_implementation("tanh", np.tanh, sizes={"rows": 3}, **only("sizes"))
+    assert "The sizes went up to rows = 3, width = 131,073." in str(report)
+    assert report.as_dict()["reach"] == {"rows": 3, "width": 131_073}
+
+
+# State
+
+
+@pytest.mark.parametrize("subject", ["rms_norm", Op(lambda x, w: x * w, "... n, n")], ids=str)
+@pytest.mark.parametrize("fault", [None, "cached by address", "never reset"])
+def test_a_second_call(subject, fault):
+    kept = {}
+
+    def forward(x, weight):
+        # Keeping the array keeps its address from being used again, except by a second call.
+        _, first, total = kept.setdefault(weight.ctypes.data, (weight, weight.copy(), 0 * x))
+        if subject == "rms_norm":
+            x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + F(1e-6))
+        total += (y := x * (first if fault == "cached by address" else weight))
+        return total if fault == "never reset" else y
+
+    report = check_implementation(subject, forward, **only("random", "second-call"))
+    assert (
+        {outcome.case.kind for outcome in report.failures} == {"second-call"}
+        if fault
+        else report.ok
+    )
+
+
+# What a check cannot see
+
+
+def adamw(decay):
+    def step(*arrays):
+        weight, grad, mean, square = map(F, arrays[:4])
+        mean, square = F(0.9) * mean + F(0.1) * grad, F(0.999) * square + F(0.001) * grad * grad
+        root = np.sqrt(square / F(1 - 0.999 ** arrays[4])) + F(1e-8)
+        weight = weight * F(1 - 1e-3 * decay) - F(1e-3 / (1 - 0.9 ** arrays[4])) * mean / root
+        return tuple(x.astype(arrays[0].dtype) for x in (weight, mean, square))
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("dtype", "compute", "decay", "verdict"),
+    [
+        ("bfloat16", None, 0.01, "ok"),
+        ("bfloat16", None, 0, "FAILED"),
+        ("float16", None, 0, "FAILED"),
+        ("bfloat16", "bfloat16", 0, "inconclusive"),
+    ],
+)
+def test_adamw_with_no_decay_is_never_ok(dtype, compute, decay, verdict):
+    report = check_implementation("adamw", adamw(decay), None, dtype, compute=compute, skip="sizes")
+    assert report.verdict == verdict
+    assert ("a larger weight_decay" in str(report)) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("factor", "ending"), [(1, ", but right for bfloat16 intermediates"), (1.2, "")]
+)
+def test_the_first_line_says_if_only_compute_is_missing(factor, ending):
+    def formula(x, y):
+        return x * y * x - y
+
+    def forward(x, y):
+        return formula(x, y) * bfloat16(factor)
+
+    report = check_implementation(Op(formula, "n, n"), forward, None, "bfloat16", max_width=257)
+    assert str(report).splitlines()[0].endswith(f"FAILED{ending}")
+
+
+# A slow kernel
+
+
+@pytest.mark.parametrize(
+    ("keywords", "widest"),
+    [
+        ({}, 4097),
+        ({"time_limit": None}, 131_073),
+        ({"sizes": {"rows": 1, "width": [5, 9000]}}, 9000),
+    ],
+)
+def test_only_large_cases_are_left_out_for_time(keywords, widest, monkeypatch):
+    monkeypatch.setattr("refnet.testing.pacing.perf_counter", itertools.count(step=20).__next__)
+    report = check_implementation(
+        "tanh", np.tanh, **{"sizes": {"rows": 1}} | keywords, **only("sizes")
+    )
+    assert (report.ok, report.reach["width"]) == (True, widest)
+    assert ("ok, as far as the time allowed" in str(report)) == (widest == 4097)
+
+
+# A backward pass alone
+
+
+@pytest.mark.parametrize(("transposed", "verdict"), [(True, "ok"), (False, "FAILED")])
+def test_a_backward_pass_alone(transposed, verdict):
+    def backward(dy, a, b):
+        return dy @ b.T, a.T @ dy if transposed else (dy.T @ a).reshape(b.shape)
+
+    report = check_implementation(
+        "matmul", backward=backward, max_width=33, **only("random", "nan")
+    )
+    assert (report.verdict, report.title.endswith("backward only")) == (verdict, True)
+    assert "forward pass is right" not in str(report)
