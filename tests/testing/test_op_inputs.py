@@ -177,3 +177,20 @@ def test_a_pytorch_reference_needs_its_framework_and_known_operators():
         check_implementation(
             Op(lambda x: torch.fft.fft(x).real, "n", framework="torch"), np.sin, **SMALL
         )
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "grid_sample"])
+def test_pytorchs_own_rounding_is_no_fault(name):
+    """One takes its gradient from its rounded result, and the other adds 1 before it scales."""
+    torch = peer("torch")
+    function, shapes, sizes = {
+        "logsumexp": (lambda x: x.logsumexp(-1), "rows n", {"rows": 2, "n": 3}),
+        "grid_sample": (
+            lambda x, grid: torch.nn.functional.grid_sample(x, grid, align_corners=False),
+            "2 13 2 1, 2 13 5 2: -1.1 to 1.1",
+            {},
+        ),
+    }[name]
+    op = Op(function, shapes, framework="torch", sizes=sizes)
+    cases = [case for case in list_cases(op) if case.kind in ("random", "large-mean")]
+    check_implementation(op, function, framework="torch", cases=cases).assert_ok()

@@ -164,6 +164,9 @@ class Following(Running):
             raise unknown
         try:
             with self:
+                if name_of(op).startswith("grid_sampler"):
+                    # Kernels add 1 to a coordinate before they scale it, and that sum is rounded.
+                    args = (args[0], args[1] + 1 - 1, *args[2:])
                 y = decomposition_table[op](*args, **options)
         except UnknownFunction:  # for a step that the user did not write
             raise unknown from None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refnet.testing.numerics.lowering.table import RULES, lowers
+from refnet.testing.numerics.tracing import logits
 from refnet.testing.numerics.tracking.duck_array import axes_of, plain
 
 
@@ -68,29 +69,19 @@ def _distances(a: Any, b: Any, order: float, compute_mode: Any) -> Any:
     return _norm(a[..., :, None, :] - b[..., None, :, :], order, -1, keepdim=False)
 
 
-def _shift(x: Any, axes: Any) -> Any:
-    x_max = np.max(x, axes, keepdims=True)
-    return np.where(np.isfinite(x_max), x_max, 0)
-
-
 @lowers("logsumexp")
 def _log_sum_exp(x: Any, dim: Any, keepdim: bool) -> Any:
-    axes = _axes(x, dim)
-    shift = _shift(x, axes)
-    y = shift + np.log(np.sum(np.exp(x - shift), axes, keepdims=True))
-    return y if keepdim else np.squeeze(y, axes)
+    return logits.log_sum_exp(x, _axes(x, dim), keepdims=keepdim)
 
 
 @lowers("softmax", "_softmax")
 def softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
-    e = np.exp(x - _shift(x, _axes(x, dim)))
-    return e / np.sum(e, _axes(x, dim), keepdims=True)
+    return logits.softmax(x, _axes(x, dim))
 
 
 @lowers("log_softmax", "_log_softmax")
 def _log_softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
-    shifted = x - _shift(x, _axes(x, dim))
-    return shifted - np.log(np.sum(np.exp(shifted), _axes(x, dim), keepdims=True))
+    return logits.log_softmax(x, _axes(x, dim))
 
 
 RULES |= dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], np.matmul)

@@ -18,6 +18,7 @@ import numpy as np
 
 from refnet.testing.numerics.tracing import costs
 from refnet.testing.numerics.tracing.array import Traced
+from refnet.testing.numerics.tracing.logits import log_softmax, log_sum_exp, softmax
 from refnet.testing.numerics.tracing.trace import Trace
 
 Function = Callable[..., Any]
@@ -113,9 +114,9 @@ def _replacements(trace: Trace) -> dict[int, Function]:
     table |= {f: partial(converting, f) for f in converters}
     table[np.empty] = table[np.zeros]
     if special := sys.modules.get("scipy.special"):  # these three start with np.asarray
-        table[special.logsumexp] = _log_sum_exp
-        table[special.softmax] = _softmax
-        table[special.log_softmax] = _log_softmax
+        table[special.logsumexp] = log_sum_exp
+        table[special.softmax] = softmax
+        table[special.log_softmax] = log_softmax
     return {id(function): replacement for function, replacement in table.items()}
 
 
@@ -125,24 +126,3 @@ def _stacked(x: Any) -> Any:
         return x
     parts = list(map(_stacked, x))
     return np.stack(parts) if any(isinstance(part, Traced) for part in parts) else x
-
-
-def _shift(x: Any, axis: Any) -> Any:
-    x_max = np.max(x, axis, keepdims=True)
-    return np.where(np.isfinite(x_max), x_max, 0)
-
-
-def _log_sum_exp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    shift = _shift(x, axis)
-    y = shift + np.log(np.sum(np.exp(x - shift), axis, keepdims=True))
-    return y if keepdims else np.squeeze(y, axis)
-
-
-def _softmax(x: Any, axis: Any = None) -> Any:
-    e = np.exp(x - _shift(x, axis))
-    return e / np.sum(e, axis, keepdims=True)
-
-
-def _log_softmax(x: Any, axis: Any = None) -> Any:
-    shifted = x - _shift(x, axis)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
