@@ -194,3 +194,16 @@ def test_pytorchs_own_rounding_is_no_fault(name):
     op = Op(function, shapes, framework="torch", sizes=sizes)
     cases = [case for case in list_cases(op) if case.kind in ("random", "large-mean")]
     check_implementation(op, function, framework="torch", cases=cases).assert_ok()
+
+
+def test_fixed_shapes_get_the_hard_values_too():
+    op = Op(lambda x: np.exp(x - x.max()), "4 16")
+    assert [case.kind for case in list_cases(op)].count("random") == 1
+    report = check_implementation(op, lambda x: np.exp(x) / np.exp(x.max()))
+    assert "overflow" in {outcome.case.kind for outcome in report.failures}
+
+
+def test_a_tie_between_values_with_no_gradient_is_no_kink():
+    op = Op(lambda x, mask: np.where(np.floor(mask) >= 0, x, 0), "n, n: 0 to 0.9")
+    report = check_implementation(op, lambda x, _: x, lambda dy, x, m: (dy / 2, 0 * m), **SMALL)
+    assert "random" in {outcome.case.kind for outcome in report.failures}

@@ -35,7 +35,7 @@ def generate(request: CaseRequest) -> Iterator[CaseInputs]:
 
 
 def _cheap(request: CaseRequest, *wanted: Sizes, budget: float = CASE_WORK / 4) -> list[Sizes]:
-    return list(filter(None, (affordable(request, sizes, budget) for sizes in wanted)))
+    return distinct(affordable(request, sizes, budget) for sizes in wanted)
 
 
 def _ordinary(request: CaseRequest) -> Iterator[CaseInputs]:
@@ -153,7 +153,7 @@ def _laid_along(request: CaseRequest, target: Target, budget: float) -> Iterator
     """The pattern at each of its widths that the budget allows, and always at the first."""
     pattern, spent = PATTERNS[target.kind], 0.0
     lengths = OTHER_LENGTHS if target.size else pattern.widths
-    for sizes in distinct(filter(None, (_holding(request, target, n) for n in lengths))):
+    for sizes in distinct(_holding(request, target, n) for n in lengths):
         work = request.work(sizes, min(2 * budget, CASE_WORK)) + OVERHEAD
         if spent and (spent > budget or work > min(2 * budget, CASE_WORK)):
             continue

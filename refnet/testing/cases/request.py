@@ -166,8 +166,7 @@ class CaseRequest:
 
         Another `key` gives other values.
         """
-        fitted = filter(None, map(self.fit, wanted)) if self.names else [{}]
-        for sizes in distinct(fitted) if self.wants(kind) else ():
+        for sizes in distinct(map(self.fit, wanted)) if self.wants(kind) else ():
             for argument in self.arguments:
                 self.check_fits(kind, *argument.shape(sizes))
             rng = self.rng(kind, sizes, key)
@@ -181,5 +180,6 @@ def ordinary_inputs(inputs: Inputs, rng: Generator, sizes: Sizes) -> tuple[np.nd
     )
 
 
-def distinct(sizes: Iterable[Sizes]) -> list[Sizes]:
-    return list({tuple(one.values()): one for one in sizes}.values())
+def distinct(sizes: Iterable[Sizes | None]) -> list[Sizes]:
+    """Each once, and without the Nones. An operation of fixed shapes has the empty dict."""
+    return list({tuple(one.values()): one for one in sizes if one is not None}.values())

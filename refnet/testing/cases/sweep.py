@@ -59,7 +59,7 @@ def sweep(request: CaseRequest) -> list[Sizes]:
         *_thinned(request, list(_together(request, names)), 2 * PART_WORK),
         *(sizes for _, _, cases in past_the_constants(request) for sizes in cases),
     ]
-    return distinct(filter(None, found))
+    return distinct(found)
 
 
 def _alone(request: CaseRequest, name: str, budget: float) -> list[Sizes]:
@@ -160,7 +160,7 @@ def affordable(
     if not past_largest and any(n > request.largest(name) for name, n in wanted.items()):
         return None
     sizes = request.fit(wanted, others)
-    return sizes if sizes and request.work(sizes, budget) <= budget else None
+    return sizes if sizes is not None and request.work(sizes, budget) <= budget else None
 
 
 def _count_affordable(
@@ -179,7 +179,7 @@ def _furthest(
 
 def _thinned(request: CaseRequest, found: Sequence[Sizes | None], budget: float) -> list[Sizes]:
     """As many evenly spaced cases as the budget allows, with the last among them."""
-    costs = ((s, request.work(s, 2 * CASE_WORK)) for s in distinct(filter(None, found)))
+    costs = ((s, request.work(s, 2 * CASE_WORK)) for s in distinct(found))
     within = [(sizes, work + OVERHEAD) for sizes, work in costs if work <= 2 * CASE_WORK]
     stride = math.ceil(sum(work for _, work in within) / budget)
     return [sizes for sizes, _ in within[::-1][:: max(stride, 1)][::-1]]

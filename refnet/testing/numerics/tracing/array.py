@@ -1,6 +1,7 @@
 """The array that a user's formula sees. It wraps the numbers, and records what is done to them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -273,6 +274,19 @@ def _chosen(ufunc: Any, args: tuple[Any, ...], operands: list[Any]) -> Any:
     return chooser.before_comparison(*operands) if ufunc in _INEQUALITIES else operands
 
 
+def _compared(ufunc: Any, args: tuple[Any, ...]) -> Any:
+    """The operands of a comparison. A tie is a kink only if one of them has a gradient."""
+    operands = _chosen(ufunc, args, as_floats(*args))
+    if any(x.node for x in traced_among(*args)):
+        return operands
+    return [
+        Tracked(replace(x.tracker, ties_in_doubt=False), *x.pair)
+        if isinstance(x, Tracked) and x.tracker.ties_in_doubt
+        else x
+        for x in operands
+    ]
+
+
 def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
     afford_broadcast(*args)
     _note_constants(ufunc, args)
@@ -281,9 +295,7 @@ def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
         return _on_constants(ufunc, "complex numbers", args, {})
     if kind != "f":  # a comparison, or arithmetic on integers
         has_floats = any(dtype_of(x).kind == "f" for x in args)
-        y = ufunc(
-            *(_chosen(ufunc, args, as_floats(*args)) if has_floats else map(numbers_of, args))
-        )
+        y = ufunc(*(_compared(ufunc, args) if has_floats else map(numbers_of, args)))
         return result_of(y, *((x, np.copy) for x in args))
 
     # A Python number stays one, so that multiplying by 1 is seen to round nothing.
@@ -298,7 +310,10 @@ def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
             )
         return derivatives.of_elementwise(name, position, g, y, operands)
 
-    return result_of(y, *((x, partial(gradient, i)) for i, x in enumerate(args)))
+    result = result_of(y, *((x, partial(gradient, i)) for i, x in enumerate(args)))
+    if ufunc in _STEPS:  # It is flat, so nothing that follows has a gradient through it.
+        result.node = None
+    return result
 
 
 def _on_constants(function: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
