@@ -3,6 +3,12 @@
 Keys that are tied may be sorted either way, and a float that is within its error of a step may
 land on either side of it. Everything that depends on the choice changes with it, by far more than
 any rounding error. So the reference is run again, and makes the choices that the candidate made.
+
+Take the top 2 of [5, 3, 3]. The formula picks the indices [0, 1], and a kernel may pick [0, 2]. Its
+indices show that, or failing those its gradient does, which is 0 at index 1. We call a tensor that
+can show the choice a clue. The reference then picks [0, 2] too, and everything is judged in full.
+To learn what depends on a choice, the reference is also run with the ties broken in two other ways,
+and those runs are the probes. A step has no order to follow, so it is taken low and high: a lean.
 """
 
 import contextlib
@@ -16,7 +22,14 @@ from refnet.testing.conventions import Amendment, CandidateRun, Convention
 from refnet.testing.numerics.distances import ratios
 from refnet.testing.numerics.passes import is_gradient
 from refnet.testing.numerics.reference import Expected, Reference
-from refnet.testing.numerics.tracing.chooser import UNKNOWN, Chooser, Ordering, as_rows
+from refnet.testing.numerics.tracing.chooser import (
+    REVERSED,
+    ROTATED,
+    UNKNOWN,
+    Chooser,
+    Ordering,
+    as_rows,
+)
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction
 
 MOST_CLUES = 4  # since each takes several runs of the reference
@@ -50,9 +63,9 @@ class Survey:
             for i, o in enumerate(self.met.orderings)
             if o.in_doubt.any() or i in shuffled
         }
-        others = [(1, NO_LEAN), (2, NO_LEAN)] if self.tied or self.met.splits else []
+        others = [(REVERSED, NO_LEAN), (ROTATED, NO_LEAN)] if self.tied or self.met.splits else []
         if self.tied and self.met.has_steps:  # a tie may matter on only one side of a step
-            others += [(2, leans) for leans in LEANS[:2]]
+            others += [(ROTATED, leans) for leans in LEANS[:2]]
         runs = ((leans, self._run(Chooser(way, shuffled, leans=leans))) for way, leans in others)
         self.probes = [(leans, run) for leans, run in runs if run]
         self.has_doubts = bool(others) or self.met.has_steps
@@ -71,7 +84,9 @@ class Survey:
         return self._run(Chooser(wanted=wanted, leans=leans)) or self.reference
 
     def leaning(self, wanted: Wanted) -> list[Reference]:
-        count = 0 if not self.met.has_steps else 4 if self.met.steps > 1 else 2
+        if not self.met.has_steps:
+            return []
+        count = len(LEANS) if self.met.steps > 1 else 2
         runs = (self._run(Chooser(wanted=wanted, leans=leans)) for leans in LEANS[:count])
         return [run for run in runs if run]
 
@@ -164,8 +179,10 @@ def _is_wrong(got: np.ndarray, expected: Expected) -> np.ndarray:
 
 
 def _matched(ordering: Ordering, ours: Sequence[np.ndarray], theirs: np.ndarray) -> np.ndarray:
-    """Among tied keys, the one with their j-th smallest value takes the slot that has ours.
+    """The order of tied keys that best explains their values in the candidate's tensor.
 
+    Within each group of ties, both tensors' values are sorted and then paired off. A key takes the
+    slot at which the reference has the value that it is paired with.
     Our values are sorted by the last of `ours`, and then by those before it.
     """
     order, wanted = ordering.order, np.empty_like(ordering.order)

@@ -13,7 +13,7 @@ from refnet._util.progress import with_progress_bar
 from refnet.core.layer import Layer
 from refnet.core.registry import LAYERS
 from refnet.testing.cases.case import STRIDED_LAYOUTS, Case, build_layer
-from refnet.testing.cases.generator import generate
+from refnet.testing.cases.generator import all_inputs
 from refnet.testing.cases.kinds import KINDS, ON_REQUEST
 from refnet.testing.cases.request import CaseInputs, CaseRequest
 from refnet.testing.numerics.passes import (
@@ -75,7 +75,9 @@ def request_for(
         raise ValueError(f"layer is {layer!r}; expected one of {', '.join(names)}, or an Op")
     if is_op(layer) and options:
         raise TypeError("an Op has no options; bind them in its reference")
-    left_out = {*ON_REQUEST, "huge"} - _kinds("include", include, ON_REQUEST) - {"huge" * huge}
+    left_out = set(ON_REQUEST) - _kinds("include", include, ON_REQUEST)
+    if not huge:
+        left_out.add("huge")
     request = CaseRequest(
         layer=layer,
         inputs=spec_of(layer).inputs,
@@ -115,7 +117,7 @@ def cases_for(request: CaseRequest, outputs: str | Iterable[str] | None = None) 
 def _chosen_inputs(request: CaseRequest) -> Iterator[tuple[str, CaseInputs]]:
     """The name and the inputs of each case that the request asks for."""
     times_seen = Counter[str]()
-    for given in generate(request):
+    for given in all_inputs(request):
         name = "-".join([given.kind, "x".join(map(str, given.sizes.values())) or "fixed"])
         times_seen[name] += 1  # before filtering, so that a name always means the same case
         if request.skipped.isdisjoint(given.tags) and request.rules.allow(given.sizes):

@@ -65,7 +65,8 @@ class Op(TracedLayer):
 
         name = getattr(formula.function, "__name__", "")
         gradients = {input_gradient(i): a.dtype for i, a in enumerate(arguments) if a.has_gradient}
-        dtypes = named_outputs(_returned_types(returns)) | gradients
+        self._returns = _returned_types(returns)
+        dtypes = named_outputs(self._returns) | gradients
         self._spec = Spec(
             name=name if name.isidentifier() else "the Op",
             targets=[i for i, argument in enumerate(arguments) if not argument.has_gradient],
@@ -97,8 +98,9 @@ class Op(TracedLayer):
         """The reference in float64, rounded to the type of the first float input or `returns`."""
         y, cache = super().forward(*self._taken(inputs), **options)
         outputs, stated = named_outputs(y), self._spec.outputs.dtypes
-        if any(name.startswith("output") and name not in outputs for name in stated):
-            raise ValueError(f"Op: `returns` must have a dtype for each of {len(outputs)} outputs")
+        if self._returns is not None and named_outputs(self._returns).keys() != outputs.keys():
+            got = f"a tuple of {len(y)}" if isinstance(y, tuple) else "1 array, and no tuple"
+            raise ValueError(f"Op: the reference returns {got}; expected `returns` to be like that")
         if hasattr(self.backend, "tracker"):
             return y, cache
         pairs = zip(self._spec.inputs.arguments, inputs, strict=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -69,14 +70,12 @@ def check_implementation(
     """
     candidate = Candidate(forward, backward, framework, device)
     stated = stated_precision(dtype, compute, summation)  # checked before any case is run
-    if time_limit is not None and not time_limit >= 0:
-        raise ValueError(f"time_limit is {time_limit}; expected a number of seconds, or None")
-    unseen: Iterable[str] = ()
-    pacer, order = Pacer(math.inf), {}
+    if time_limit is not None and not (isinstance(time_limit, Real) and time_limit >= 0):
+        raise ValueError(f"time_limit is {time_limit!r}; expected a number of seconds, or None")
+    request, pacer, order = None, Pacer(math.inf), {}
     if cases is None:
         request = request_for(layer, dtype, options, sizes, skip, max_width, huge, include=include)
         listed = cases_for(request, outputs)
-        unseen = blind_spots(request, listed, stated, rtol=rtol, atol=atol)
         few = [name for name, values in request.rules.choices.items() if len(values) <= FEW_CHOICES]
         pacer = Pacer(math.inf if time_limit is None else time_limit, few)
         order = {case.name: position for position, case in enumerate(listed)}
@@ -96,19 +95,27 @@ def check_implementation(
         precision = stated_precision(case.dtype, compute, summation)
         with pacer.timing(case):
             found = candidate.run(case)
-        went_backward.append(found.went_backward)
         expected = expected_of_case(case, precision, found.went_backward, rtol=rtol, atol=atol)
         if forward is None:
             expected = {name: y for name, y in expected.items() if is_gradient(name)}
+            if not expected and not found.faults:
+                continue
+        went_backward.append(found.went_backward)
         absent = [failure(name, "is missing") for name in expected if name not in found.results]
         outcomes.append(
             judge_case(case, precision, expected, found.results, found.faults or absent)
         )
     if not outcomes:
-        raise ValueError("cases is empty, or none has a dy; expected at least one to run")
+        raise ValueError(
+            f"no case of {layer} has a gradient to check, and there is no forward"
+            if forward is None
+            else "cases is empty; expected at least one"
+        )
     if any(went_backward):
         outcomes = list(map(_needing_a_backward_pass, outcomes, went_backward))
     outcomes = sorted(with_useless_tolerances(outcomes), key=lambda o: order.get(o.case.name, 0))
+    ran = [outcome.case for outcome in outcomes]
+    unseen = blind_spots(request, ran, stated, rtol=rtol, atol=atol) if request else ()
     return OracleReport.of(outcomes, precision, strict, unseen, pacer.left_out)
 
 
@@ -126,8 +133,7 @@ def _suited_to(
         has_dy = any(part is not None for part in named_outputs(case.dy).values())
         if candidate.forward is None and not has_dy:
             continue
-        count = len(case.inputs) + len(case.params)
-        holds_its_own = is_op(layer) and case.params and not candidate.takes(count)
+        holds_its_own = is_op(layer) and not candidate.takes_more_than(len(case.inputs))
         yield _without_params(case) if holds_its_own else case
 
 

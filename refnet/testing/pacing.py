@@ -9,12 +9,21 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import NamedTuple
 
 from refnet.testing.cases.case import Case
+from refnet.testing.cases.request import SMALL
 
 # A case is always run, however long it takes, unless it is beyond one of these.
-MOST_ELEMENTS = 2**16
-LONGEST = 4099
+ALWAYS_RUN_ELEMENTS = 2**16
+ALWAYS_RUN_SIZE = 4099
+
+
+class Furthest(NamedTuple):
+    """How far one size has gone, and how long the first case took that went so far."""
+
+    size: int
+    seconds: float
 
 
 @dataclass
@@ -23,12 +32,11 @@ class Pacer:
     listed: Collection[str] = ()  # the sizes of which the user has named each value
     spent: float = 0
     left_out: int = 0
-    # For each size, how far it has gone, and how long the first case took that went so far.
-    _furthest: dict[str, tuple[int, float]] = field(default_factory=dict)
+    _furthest: dict[str, Furthest] = field(default_factory=dict)
 
     def affordable(self, cases: Iterable[Case]) -> Iterator[Case]:
         for case in cases:
-            if self._is_large(case) and self.spent + self._estimate(case) > self.time_limit:
+            if self._may_be_left_out(case) and self.spent + self._estimate(case) > self.time_limit:
                 self.left_out += 1
             else:
                 yield case
@@ -37,23 +45,34 @@ class Pacer:
     def timing(self, case: Case) -> Iterator[None]:
         start = perf_counter()
         yield
-        self.spent += (seconds := perf_counter() - start)
+        seconds = perf_counter() - start
+        # The first call may import libraries and compile, which says nothing about the others.
+        seconds = seconds if self._furthest else 0
+        self.spent += seconds
         for name, n in case.sizes.items():
-            if n > self._furthest.get(name, (0, 0))[0]:
-                self._furthest[name] = n, seconds
+            if name not in self._furthest or n > self._furthest[name].size:
+                self._furthest[name] = Furthest(n, seconds)
 
-    def _is_large(self, case: Case) -> bool:
-        """What the user has asked for is never left out: a huge case, or a size that is listed."""
-        new = [name for name, n in case.sizes.items() if n > self._furthest.get(name, (0, 0))[0]]
-        if case.repeats > 1 or not set(new).isdisjoint(self.listed):
+    def _may_be_left_out(self, case: Case) -> bool:
+        """Not if it is small, nor if it is large only because the user has asked for that."""
+        chosen_by_us = max(
+            (n for name, n in case.sizes.items() if name not in self.listed), default=0
+        )
+        if case.kind == "huge" or chosen_by_us <= max(SMALL):
             return False
         elements = case.size + sum(param.size for param in case.params.values())
-        return elements > MOST_ELEMENTS or longest_size(case) > LONGEST
+        return elements > ALWAYS_RUN_ELEMENTS or chosen_by_us > ALWAYS_RUN_SIZE
 
     def _estimate(self, case: Case) -> float:
-        """Only a size that goes further than before is expected to take noticeable time."""
-        growths = ((case.sizes[name] / n, took) for name, (n, took) in self._furthest.items())
-        return max((took * g * min(g, 2) for g, took in growths if g > 1), default=0)
+        """Only a size that goes further than before is expected to take noticeable time.
+
+        Doubling it is taken to cost four times as much, and any growth beyond that in proportion.
+        """
+        seconds = 0.0
+        for name, furthest in self._furthest.items():
+            if (growth := case.sizes[name] / furthest.size) > 1:
+                seconds = max(seconds, furthest.seconds * growth * min(growth, 2))
+        return seconds
 
 
 def longest_size(case: Case) -> int:

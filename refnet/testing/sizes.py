@@ -10,6 +10,7 @@ Sizes = dict[str, int]
 # One value, the values to choose from, or a test whose parameters are named after the sizes.
 Rule = int | Iterable[int] | Callable[..., bool]
 
+NEIGHBOURS = 8200  # how many values are tried on either side of one that a rule refuses
 LARGEST_TESTED = 2**18  # a test of one size is turned into the list of those that pass it
 
 
@@ -92,7 +93,10 @@ class Rules:
             yield n
         above, below = range(at, len(values)), range(at - 1, -1, -1)
         for side in (below, above) if n > 3 and (n + 1).bit_count() == 1 else (above, below):
-            yield from (values[position] for position in side)
+            yield from (values[position] for position in side[:NEIGHBOURS])
+        # Further away, only the other sizes' values and ever smaller ones are worth a try.
+        yield from (other for other in sizes.values() if _holds(values, other))
+        yield from (values[at >> halvings] for halvings in range(1, at.bit_length() + 1))
 
 
 def _holds(rising: Sequence[int], n: int) -> bool:

@@ -44,8 +44,8 @@ def test_every_oversize_option_is_refused_before_it_is_allocated(layer, option, 
 def test_options_may_be_too_large_for_only_some_cases():
     options = {"quantiles": [0.5] * 1100}
     with pytest.raises(ValueError, match='an array of its "many-rows" case'):
-        list_cases("quantile_loss", options=options)
-    assert list_cases("quantile_loss", options=options, max_width=9000)
+        list_cases("quantile_loss", options=options, max_width=3)
+    assert list_cases("quantile_loss", options=options, max_width=3, skip="many-rows")
 
 
 @pytest.mark.parametrize(

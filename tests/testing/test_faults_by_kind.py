@@ -225,3 +225,46 @@ def test_a_backward_pass_alone(transposed, verdict):
     )
     assert (report.verdict, report.title.endswith("backward only")) == (verdict, True)
     assert "forward pass is right" not in str(report)
+
+
+@pytest.mark.parametrize("factor", [0, 2])
+def test_dropouts_backward_pass_alone_must_have_a_mask(factor):
+    report = check_implementation(
+        "dropout", None, lambda dy, x, seed: factor * dy, **only("random")
+    )
+    assert "the mask drops" in str(report)
+
+
+def test_a_backward_pass_alone_needs_a_gradient():
+    with pytest.raises(ValueError, match="has a gradient to check"):
+        check_implementation(Op(np.sin, "n: constant"), None, lambda dy, x: (None,), max_width=3)
+
+
+def test_sizes_that_the_user_has_fixed_lose_no_kind_for_time():
+    def forward(x):
+        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    assert not check_implementation("softmax", forward, sizes={"width": 8192}, time_limit=0).ok
+
+
+def test_a_constant_that_there_was_no_time_to_exceed_is_a_blind_spot():
+    op = Op(lambda x: np.where(np.arange(len(x)) < 5000, x, 0), "n")
+    report = check_implementation(op, np.copy, time_limit=0, **only("sizes"))
+    assert (report.verdict, "Raise time_limit" in str(report)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "keywords", "kind"),
+    [
+        ("quantile_loss", {"max_width": 4096}, "many-rows"),
+        ("avg_pool2d", {"sizes": {"batch": 2}, "max_width": 9}, "many-rows"),
+        ("glu", {"options": {"features": 16}}, "many-rows"),
+        ("batch_norm2d", {}, "long-sum"),
+        ("layer_norm", {"sizes": {"width": 256}}, "long-sum"),
+        ("softmax", {"max_width": 2}, "offset"),
+        ("glu", {"max_width": 2}, "tiny"),
+        ("softmax", {"sizes": {"rows": lambda rows, width: rows * width <= 4096}}, "sizes"),
+    ],
+)
+def test_a_restriction_keeps_the_kinds_that_it_can(layer, keywords, kind):
+    assert {case.kind for case in list_cases(layer, **keywords, **only(kind))} == {kind}

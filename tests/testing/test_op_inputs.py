@@ -137,9 +137,11 @@ def test_a_users_generator_makes_its_inputs_in_every_case():
         ({"shapes": "n: int8 float32"}, "follows a colon"),
         ({"shapes": "(): sorted"}, "follows a colon"),
         ({"returns": "fp8"}, "returns has 'fp8'; expected None or one of"),
-        ({"returns": ("float32", "float32")}, "a dtype for each of 1 outputs"),
+        ({"returns": ("float32", "float32")}, "returns 1 array"),
+        ({"shapes": "n: uint8 0 to 300"}, "follows a colon"),
+        ({"shapes": "n: int32 0.2 to 0.8"}, "follows a colon"),
         ({"generate": lambda rng, n: np.ones(n + 1)}, r"shapes \[\(6,\)\]; expected \[\(5,\)\]"),
-        ({"generate": lambda rng, m: np.ones(m)}, "missing 1 required positional argument: 'm'"),
+        ({"generate": lambda rng, m: np.ones(m)}, "generate takes 'm'; expected rng, and any of n"),
         ({"framework": "jax"}, "framework is 'jax'"),
     ],
 )

@@ -48,6 +48,13 @@ def _generated(
     _, *parameters = inspect.signature(generate).parameters.values() or [None]
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters if p)
     wanted = {p.name for p in parameters if p}
+    required = [
+        p.name for p in parameters if p and p.default is p.empty and p.kind != p.VAR_KEYWORD
+    ]
+    if unknown := [name for name in required if name not in sizes]:
+        raise TypeError(
+            f"Op: generate takes {unknown[0]!r}; expected rng, and any of {', '.join(sizes)}"
+        )
     made = generate(rng, **{name: n for name, n in sizes.items() if takes_all or name in wanted})
     made, arguments = made if isinstance(made, tuple | list) else [made], parse_shapes(shapes)
     got = [x if x is None else np.shape(x) for x in made]

@@ -7,10 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refnet.testing.cases.patterns import MANY_ROWS, PATTERNS
+from refnet.testing.cases.patterns import MANY_ROWS, PATTERNS, SOME_WIDTHS
 from refnet.testing.cases.request import CaseInputs, CaseRequest, distinct
 from refnet.testing.cases.shapes import ROWS, Argument, words
-from refnet.testing.cases.sweep import CASE_WORK, OVERHEAD, PART_WORK, affordable, longest, sweep
+from refnet.testing.cases.sweep import (
+    CASE_WORK,
+    LONG_WORK,
+    OVERHEAD,
+    PART_WORK,
+    affordable,
+    longest,
+    sweep,
+    with_room,
+)
 from refnet.testing.cases.values import GATE_LEVELS, gate_values, in_domain
 from refnet.testing.sizes import Sizes
 
@@ -20,10 +29,11 @@ RANDOM = [(1, 2), (2, 2), (3, 2), (8, 67), (33, 63), (128, 35), (1025, 2)]
 MOST_PARTS = 9  # into which a pattern is divided, if the input cannot hold all of its rows
 # These patterns are also laid along the axes before the last, since a formula may reduce any axis.
 ALONG_ANY_AXIS = ("one-hot", "large-mean", "overflow", "negative", "rising", "masked", "ties")
+WIDEST_OF_MANY_ROWS = 16
 OTHER_LENGTHS = (35, 259)
 
 
-def generate(request: CaseRequest) -> Iterator[CaseInputs]:
+def all_inputs(request: CaseRequest) -> Iterator[CaseInputs]:
     swept = request.draw("sizes", *sweep(request)) if request.wants("sizes") else ()
     own = request.inputs.extra(request)
     for case in chain(_ordinary(request), _hard(request), _gates(request), own, swept):
@@ -77,15 +87,19 @@ def _with_leading_axes(
 
 def _tall(request: CaseRequest, rows: str, width: str) -> Iterator[CaseInputs]:
     """The kinds that need many rows."""
-    if request.wants("long-sum"):  # The gradient of a weight is a sum down the columns.
-        for case in request.draw("long-sum", *_cheap(request, {rows: 4096}, budget=CASE_WORK)):
+    # The gradient of a weight is a sum down the columns.
+    if request.wants("long-sum") and request.largest(rows) >= 4096:
+        for case in request.draw(
+            "long-sum", *distinct([with_room(request, {rows: 4096}, 2 * CASE_WORK)])
+        ):
             yield case._replace(dy=1.0)
-    if request.wants("many-rows"):
-        narrow = (request.small(most=most) for most in (3, 2, 1))
-        tried = (affordable(request, {rows: MANY_ROWS}, 2 * CASE_WORK, s, True) for s in narrow)
-        sizes = next(filter(None, tried), None)
-        for case in request.draw("many-rows", sizes) if sizes and sizes[rows] > 2**16 else ():
-            yield _with_large_last_rows(request, case)
+    # Where the options make the rows wide, this kind is left out.
+    narrowest = request.fit({width: 1})
+    if request.wants("many-rows") and narrowest and request.width(narrowest) <= WIDEST_OF_MANY_ROWS:
+        sizes = with_room(request, {rows: MANY_ROWS}, CASE_WORK / 2)
+        sizes = sizes or request.fit({rows: MANY_ROWS}, request.small(most=1))
+        if sizes and sizes[rows] > 2**16 and request.work(sizes, LONG_WORK) <= LONG_WORK:
+            yield from (_with_large_last_rows(request, c) for c in request.draw("many-rows", sizes))
     # A huge case repeats these rows. 2³¹ is no multiple of 7, so an offset that wraps lands on a
     # different row.
     is_batched = all(argument.axes[:1] == (((rows,),),) for argument in request.arguments)
@@ -123,19 +137,24 @@ def _varied(request: CaseRequest) -> list[int]:
 def _hard(request: CaseRequest) -> Iterator[CaseInputs]:
     """Each float input in turn is hard while the others are ordinary, and then all of them are."""
     kinds, varied = [kind for kind in request.inputs.kinds if kind in PATTERNS], _varied(request)
-    groups = [[i] for i in varied] + [varied] * (len(varied) > 1)
+    groups = [[i] for i in varied] + ([varied] if len(varied) > 1 else [])
     targets = [Target(kind, group) for kind in kinds for group in groups]
     targets += [
         Target(kind, [i], size)
         for kind in kinds
         for i in varied
-        for size in words(request.arguments[i].axes[request.arguments[i].any_rank : -1])
+        for size in _other_sizes(request.arguments[i])
         if kind in ALONG_ANY_AXIS
     ]
     for target in (target for target in targets if request.wants(target.kind)):
         yield from _laid_along(request, target, PART_WORK / len(targets))
         if len(varied) == 1 and target.size is None:
             yield from _examples(request, target)
+
+
+def _other_sizes(argument: Argument) -> list[str]:
+    """Those of the axes before the last. No formula reduces the leading axes that "..." is for."""
+    return words(argument.axes[1:-1] if argument.any_rank else argument.axes[:-1])
 
 
 def _examples(request: CaseRequest, target: Target) -> Iterator[CaseInputs]:
@@ -151,25 +170,35 @@ def _examples(request: CaseRequest, target: Target) -> Iterator[CaseInputs]:
 
 def _laid_along(request: CaseRequest, target: Target, budget: float) -> Iterator[CaseInputs]:
     """The pattern at each of its widths that the budget allows, and always at the first."""
-    pattern, spent = PATTERNS[target.kind], 0.0
-    lengths = OTHER_LENGTHS if target.size else pattern.widths
+    lengths = OTHER_LENGTHS if target.size else PATTERNS[target.kind].widths
+    most, spent = min(2 * budget, CASE_WORK), 0.0
     for sizes in distinct(_holding(request, target, n) for n in lengths):
-        work = request.work(sizes, min(2 * budget, CASE_WORK)) + OVERHEAD
-        if spent and (spent > budget or work > min(2 * budget, CASE_WORK)):
-            continue
-        rng, rows, held = request.rng(target, sizes), {}, []
-        for i in target.positions:
-            argument = request.arguments[i]
-            shape = argument.shape(sizes) or (1,)
-            n = shape[_axis_of(argument, target)]
-            request.check_fits(target.kind, MOST_PARTS, n)
-            rows[i] = pattern.rows(rng, n, (argument.dtype or request.dtype).name)
-            held.append(math.prod(shape) // n)
-        for start in range(0, min(len(rows[target.positions[0]]), MOST_PARTS), max(held)):
-            spent += work
-            for case in request.draw(target.kind, sizes, key=(target, start)):
-                part = {i: np.roll(rows[i], -start, axis=0) for i in rows}
-                yield _filled(request, case, target, part)
+        work = request.work(sizes, most) + OVERHEAD
+        if spent == 0 or (spent <= budget and work <= most):
+            for case in _in_parts(request, target, sizes):
+                spent += work
+                yield case
+
+
+def _in_parts(request: CaseRequest, target: Target, sizes: Sizes) -> Iterator[CaseInputs]:
+    """One case with the pattern's rows, or several if the inputs hold only some at a time."""
+    rng, rows, at_a_time = request.rng(target, sizes), {}, 1
+    for i in target.positions:
+        argument = request.arguments[i]
+        n, lanes = _lanes(argument, target, sizes)
+        request.check_fits(target.kind, MOST_PARTS, n)
+        rows[i] = PATTERNS[target.kind].rows(rng, n, (argument.dtype or request.dtype).name)
+        at_a_time = max(at_a_time, lanes)
+    for start in range(0, min(len(rows[target.positions[0]]), MOST_PARTS), at_a_time):
+        for case in request.draw(target.kind, sizes, key=(target, start)):
+            yield _filled(request, case, target, {i: np.roll(rows[i], -start, 0) for i in rows})
+
+
+def _lanes(argument: Argument, target: Target, sizes: Sizes) -> tuple[int, int]:
+    """The length of the input along the pattern's axis, and how many rows of that it holds."""
+    shape = argument.shape(sizes) or (1,)
+    n = shape[_axis_of(argument, target)]
+    return n, math.prod(shape) // n
 
 
 def _axis_of(argument: Argument, target: Target) -> int:
@@ -177,21 +206,24 @@ def _axis_of(argument: Argument, target: Target) -> int:
 
 
 def _holding(request: CaseRequest, target: Target, n: int) -> Sizes | None:
-    """Sizes with about n along the pattern's axis, and with room for its rows if they can."""
-    arguments = [request.arguments[i] for i in target.positions]
+    """Sizes with about n along the pattern's axis, and with room for its rows if they can.
+
+    "spike" at a width of 33 has 33 rows, for example, so another size grows to hold those.
+    """
+    first, *_ = arguments = [request.arguments[i] for i in target.positions]
     along = [target.size] if target.size else words(a.axes[-1] for a in arguments if a.axes)
-    wanted, first = dict.fromkeys(along, n), arguments[0]
-    if n > 3 and any(n > request.largest(name) for name in along):
+    if n > min(SOME_WIDTHS) and any(n > request.largest(name) for name in along):
         return None
+    wanted = {name: min(n, request.largest(name)) for name in along}
     sizes = request.fit(wanted)
-    others = [name for name in words(first.axes) if name not in along]
-    if not sizes or not others:
+    growing = next((name for name in words(first.axes) if name not in along), None)
+    if sizes is None or growing is None:
         return sizes
-    shape = first.shape(sizes)
-    count = PATTERNS[target.kind].count(shape[_axis_of(first, target)])
-    needed = math.ceil(count * sizes[others[0]] * shape[_axis_of(first, target)] / math.prod(shape))
-    least = sizes[others[0]] if len(request.arguments) > 1 else 1
-    return request.fit(wanted | {others[0]: max(needed, least)})
+    length, lanes = _lanes(first, target, sizes)
+    needed = math.ceil(sizes[growing] * PATTERNS[target.kind].count(length) / lanes)
+    # Beside other inputs it does not shrink, since it may be the length of a sum.
+    least = sizes[growing] if len(request.arguments) > 1 else 1
+    return request.fit(wanted | {growing: max(needed, least)})
 
 
 def _filled(

@@ -105,16 +105,24 @@ def _argument(text: str) -> Argument:
         )
         if _is_possible(argument):
             return argument
-    raise ValueError(f"{' '.join(values)!r} follows a colon; expected {_EXPECTED}")
+    raise ValueError(f"{' '.join(values)!r} follows a colon; expected {_EXPECTED} that suits it")
 
 
 def _is_possible(argument: Argument) -> bool:
-    """The range must not be empty, indices must be integers, and an order needs an axis."""
-    is_index = argument.domain not in ("", "positive")
-    is_ordered = argument.is_sorted or argument.domain in ("permutation", "offsets to")
-    is_integer = argument.dtype is not None and argument.dtype.kind in "iu"
-    has_axis = bool(argument.axes)
-    return argument.low < argument.high and is_index <= is_integer and is_ordered <= has_axis
+    """An order needs an axis, indices must be integers, and a range must suit its dtype."""
+    kind, low, high = (argument.dtype or np.dtype(float)).kind, argument.low, argument.high
+    if not argument.axes and (
+        argument.is_sorted or argument.domain in ("permutation", "offsets to")
+    ):
+        return False
+    if kind not in "iu":
+        is_index, is_limited = (
+            argument.domain not in ("", "positive"),
+            argument.domain or low > -math.inf,
+        )
+        return low < high and not is_index and not (kind == "b" and is_limited)
+    limits = np.iinfo(str(argument.dtype))
+    return low == -math.inf or limits.min <= math.ceil(low) < math.floor(high) <= limits.max
 
 
 def _axis(text: str) -> Axis:

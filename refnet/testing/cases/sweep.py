@@ -28,10 +28,13 @@ ALONE = sorted(
     | {2**bits + 1 for bits in range(13, 18)}
 )
 PAST_A_TILE = [2**bits + 1 for bits in range(3, 18)]
-LONG = 4097  # as far as real sequences commonly go, at the least
+LONG_SEQUENCE = 4097  # A size that does not get this far on the usual budget gets a larger one.
 # Each of these is paired with the largest other size that the budget allows.
 PARTNERS = [33, 1, 129, 9, 513, 1025]
 TILES = [2**bits for bits in range(3, 10)]
+# What is added to a whole number of tiles to leave a partial one. A multiple of 8 takes a kernel's
+# vectorised path, and an odd number does not.
+ODD_TAIL, TAILS_OF_ALL = 5, (-8, -3)
 FEW_CHOICES = 16  # a user's list of up to this many values is run in full
 
 
@@ -49,7 +52,8 @@ def sweep(request: CaseRequest) -> list[Sizes]:
     short = [
         name
         for name, found in alone.items()
-        if max((sizes[name] for sizes in found), default=0) < min(LONG, request.largest(name)) / 1.5
+        if max((sizes[name] for sizes in found), default=0)
+        < min(LONG_SEQUENCE, request.largest(name)) / 1.5
     ]
     found = [
         *listed,
@@ -57,18 +61,15 @@ def sweep(request: CaseRequest) -> list[Sizes]:
         *(longest(request, name, LONG_WORK / len(short)) for name in short),
         *_thinned(request, list(_pairs(request, names)), 2 * PART_WORK),
         *_thinned(request, list(_together(request, names)), 2 * PART_WORK),
-        *(sizes for _, _, cases in past_the_constants(request) for sizes in cases),
+        *(past(request, constant, held) for constant, held in constants_in_reach(request)),
     ]
     return distinct(found)
 
 
 def _alone(request: CaseRequest, name: str, budget: float) -> list[Sizes]:
-    """The other sizes are small and unequal while that is cheap, and then shrink to make room."""
     found = []
     for turn, n in enumerate(n for n in ALONE if n <= request.largest(name)):
-        others = (request.small(turn, most) for most in (max(SMALL), 2, 1))
-        tried = (affordable(request, {name: n}, min(budget / 3, CASE_WORK), s) for s in others)
-        if sizes := next(filter(None, tried), None):
+        if sizes := with_room(request, {name: n}, min(budget / 3, CASE_WORK), turn):
             found.append(sizes)
         elif found:
             break
@@ -76,8 +77,8 @@ def _alone(request: CaseRequest, name: str, budget: float) -> list[Sizes]:
 
 
 def longest(request: CaseRequest, name: str, budget: float) -> Sizes | None:
-    """As much of LONG as the budget allows for this size, with little of the others."""
-    steps = [{name: n} for n in PAST_A_TILE if n <= LONG]
+    """As much of LONG_SEQUENCE as the budget allows for this size, with little of the others."""
+    steps = [{name: n} for n in PAST_A_TILE if n <= LONG_SEQUENCE]
     return _furthest(request, steps, budget, request.small(most=2))
 
 
@@ -95,22 +96,29 @@ def _pairs(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | None]
 
 def _together(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | None]:
     """Each three sizes large together, and then all of them, with and without a partial tile."""
-    groups = list(combinations(names, min(len(names), 3))) + [tuple(names)] * (len(names) > 3)
-    for turn, group in enumerate(groups if len(names) > 1 else ()):
-        others = {
-            name: min(n, 1 + (i + turn) % 2) for i, (name, n) in enumerate(request.small().items())
-        }
+    if len(names) < 2:
+        return
+    groups = [tuple(names)] if len(names) <= 3 else [*combinations(names, 3), tuple(names)]
+    for turn, group in enumerate(groups):
+        small = enumerate(request.small().items())
+        others = {name: min(n, 1 + (i + turn) % 2) for i, (name, n) in small}  # 1 and 2 by turns
         budget = min(2 * PART_WORK / len(groups) / (len(group) + 2), CASE_WORK)
         steps = list(_doubling_in_turn(request, group, turn))
-        count = _count_affordable(request, steps, budget, others)
-        # With few sizes there is time for a smaller set too, which even a slow kernel gets through.
-        smaller = [s for s in steps[:count] if max(s.values()) <= 128][-1:] * (len(groups) == 1)
-        for whole in smaller + steps[count - 1 : count]:
-            yield request.fit(whole, others)
-            # A multiple of 8 takes a vectorised path, and still leaves a partial tile.
-            for ragged, tail in [*(([name], 5) for name in group), (group, (-8, -3)[turn % 2])]:
-                tails = {name: _with_tail(request, name, whole[name], tail) for name in ragged}
-                yield request.fit(whole | tails, others)
+        steps = steps[: _count_affordable(request, steps, budget, others)]
+        chosen = steps[-1:]
+        if len(groups) == 1:  # There is time for a smaller set, which even a slow kernel can run.
+            chosen += [sizes for sizes in steps if max(sizes.values()) <= 128][-1:]
+        for whole in chosen:
+            for wanted in _with_partial_tiles(request, whole, TAILS_OF_ALL[turn % 2]):
+                yield request.fit(wanted, others)
+
+
+def _with_partial_tiles(request: CaseRequest, whole: Sizes, tail_of_all: int) -> Iterator[Sizes]:
+    """Along no axis, along each axis in turn, and along all of them."""
+    yield whole
+    for name, n in whole.items():
+        yield whole | {name: _with_tail(request, name, n, ODD_TAIL)}
+    yield {name: _with_tail(request, name, n, tail_of_all) for name, n in whole.items()}
 
 
 def _doubling_in_turn(request: CaseRequest, group: Sequence[str], turn: int) -> Iterator[Sizes]:
@@ -128,36 +136,41 @@ def _with_tail(request: CaseRequest, name: str, whole: int, tail: int) -> int:
     return ragged if ragged > whole / 2 else max(whole - 1, 1)
 
 
-def past_the_constants(request: CaseRequest) -> Iterator[tuple[int, Sequence[str], list[Sizes]]]:
-    """Each number in the formula, the sizes that must exceed it, and sizes that do, if any can.
-
-    A sliding window of 1,024 changes nothing until there are more positions than that. A number
-    that the user's rules keep the sizes below is left out.
-    """
+def constants_in_reach(request: CaseRequest) -> Iterator[tuple[int, Sequence[str]]]:
+    """Each number in the formula that the user's rules let the sizes exceed, with those sizes."""
     for constant, names in request.inputs.constants(request):
-        others = request.small(most=2)
-        nearest = request.fit(dict.fromkeys(names, constant + 2), others)
-        if nearest is None or min(nearest[name] for name in names) <= constant:
-            continue
-        tried = [(2 * constant + 3, CASE_WORK), (constant + constant // 8, LONG_WORK)]
-        within = (
-            affordable(request, dict.fromkeys(names, n), budget, request.small(most=most), True)
-            for n, budget in (*tried, (constant + 2, LONG_WORK))
-            for most in (max(SMALL), 1)
-        )
-        past = (sizes for sizes in within if sizes and min(sizes[n] for n in names) > constant)
-        yield constant, names, list(filter(None, [next(past, None)]))
+        nearest = request.fit(dict.fromkeys(names, constant + 2))
+        if nearest and min(nearest[name] for name in names) > constant:
+            yield constant, names
+
+
+def past(request: CaseRequest, constant: int, names: Sequence[str]) -> Sizes | None:
+    """Sizes that exceed a number in the formula: by far if that is cheap, and else by a little.
+
+    A sliding window of 1,024 changes nothing until there are more positions than that.
+    """
+    steps = (2 * constant + 3, CASE_WORK), (constant * 9 // 8, LONG_WORK), (constant + 2, LONG_WORK)
+    for n, budget in steps:
+        sizes = with_room(request, dict.fromkeys(names, n), budget)
+        if sizes and min(sizes[name] for name in names) > constant:
+            return sizes
+    return None
+
+
+def with_room(request: CaseRequest, wanted: Sizes, budget: float, turn: int = 0) -> Sizes | None:
+    """The other sizes are small and unequal if the budget allows, and else shrink to make room."""
+    for most in (max(SMALL), 2, 1):
+        sizes = request.fit(wanted, request.small(turn, most))
+        if sizes is not None and request.work(sizes, budget) <= budget:
+            return sizes
+    return None
 
 
 def affordable(
-    request: CaseRequest,
-    wanted: Sizes,
-    budget: float,
-    others: Sizes | None = None,
-    past_largest: bool = False,
+    request: CaseRequest, wanted: Sizes, budget: float, others: Sizes | None = None
 ) -> Sizes | None:
-    """The allowed sizes that are nearest to the wanted ones, unless those cost too much."""
-    if not past_largest and any(n > request.largest(name) for name, n in wanted.items()):
+    """The allowed sizes nearest to the wanted ones, unless they go too far or cost too much."""
+    if any(n > request.largest(name) for name, n in wanted.items()):
         return None
     sizes = request.fit(wanted, others)
     return sizes if sizes is not None and request.work(sizes, budget) <= budget else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from refnet.layers.batch_norm2d import BatchNorm2d
 from refnet.testing.cases.patterns import PATTERNS
-from refnet.testing.cases.request import CaseInputs, CaseRequest
+from refnet.testing.cases.request import CaseInputs, CaseRequest, distinct
 from refnet.testing.cases.sweep import CASE_WORK, affordable
 from refnet.testing.conventions import DX
 from refnet.testing.known_bugs import KnownBug, WrongResult, gives, other_options
@@ -33,6 +33,9 @@ def hard_channels(request: CaseRequest) -> Iterator[CaseInputs]:
             rows = PATTERNS[kind].rows(case.rng, channels[0].size, request.dtype.name)
             channels[...] = np.resize(rows, channels.shape)
             yield case
+    # The parameters' gradients are sums over a channel too.
+    long = affordable(request, {"batch": 4, "height": 32, "width": 32}, 8 * CASE_WORK)
+    yield from (case._replace(dy=1.0) for case in request.draw("long-sum", *distinct([long])))
 
 
 def with_a_variance(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:

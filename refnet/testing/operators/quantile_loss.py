@@ -1,4 +1,6 @@
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,10 @@ def with_predictions(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInp
 INPUTS = Inputs(
     "...",
     ("one-hot", "kink", "large-sum"),
-    extra=lambda request: request.draw("many-rows", {"rows": MANY_ROWS}),
+    # `max_width` limits the rows here, but only `skip` should leave out this kind.
+    extra=lambda request: replace(request, max_width=math.inf).draw(
+        "many-rows", {"rows": MANY_ROWS}
+    ),
     finish=with_predictions,
 )
 

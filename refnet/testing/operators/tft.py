@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 
 from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.cases.sweep import CASE_WORK
 from refnet.testing.operators import variable_selection
 from refnet.testing.operators.shared.rows import wide_enough
 from refnet.testing.spec import Docs, Example, Labels, Spec
@@ -54,7 +55,7 @@ INPUTS = Inputs(
     widths=["width"],
     options={"width": "width"},
     rules=wide_enough,
-    work=lambda sizes, budget: 580_000,
+    work=lambda sizes, budget: 0.95 * CASE_WORK,  # Its hundreds of steps make any case costly.
     finish=all_groups,
 )
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from refnet.testing.cases.case import Case
 from refnet.testing.cases.request import CaseRequest
-from refnet.testing.cases.sweep import past_the_constants
+from refnet.testing.cases.sweep import constants_in_reach, past
 from refnet.testing.numerics.precision import Precision, rounded
 from refnet.testing.operators import spec_of
 from refnet.testing.verdicts.comparison import compare
@@ -18,14 +18,13 @@ def blind_spots(
     request: CaseRequest, cases: Sequence[Case], precision: Precision, **tolerances: float | None
 ) -> Iterator[str]:
     """Each says what a wrong kernel could get away with, and what to change."""
-    for constant, names, affordable in (
-        past_the_constants(request) if request.wants("sizes") else ()
-    ):
-        if not affordable and not any(min(c.sizes[n] for n in names) > constant for c in cases):
+    for constant, names in constants_in_reach(request) if request.wants("sizes") else ():
+        if not any(min(case.sizes[name] for name in names) > constant for case in cases):
+            remedy = "Check the same code with a smaller number there"
             yield (
-                f"The operation changes at position {constant:,}, and a case with more "
-                f"{' and '.join(names)} than that would cost too much. Check the same code with a "
-                "smaller number there."
+                f"The operation changes at position {constant:,}, and a case in which "
+                f"{' and '.join(names)} went past that would take too long. "
+                f"{'Raise time_limit' if past(request, constant, names) else remedy}."
             )
     small = [case for case in cases if case.size <= MOST_TRIED] or cases[:1]
     for option in filter(request.option, spec_of(request.layer).subtle_options):

@@ -66,18 +66,15 @@ class Candidate:
         elif self.device is not None:
             raise ValueError(f"device is {self.device!r}; expected None, or framework='torch'")
 
-    def takes(self, count: int) -> bool:
-        """Whether it can be called with this many arguments, beside dy."""
-        function, count = (
-            (self.forward, count) if self.forward is not None else (self.backward, count + 1)
-        )
+    def takes_more_than(self, count: int) -> bool:
+        """Whether it needs more than this many arguments beside dy, or takes any number of them."""
+        function: Any = self.backward if self.forward is None else self.forward
         try:  # A PyTorch module takes anything, and passes it on to its `forward`.
-            inspect.signature(getattr(function, "forward", function)).bind(*range(count))  # type: ignore[arg-type]
-        except TypeError:
-            return False
-        except ValueError:
-            pass  # A compiled function may have no signature.
-        return True
+            signature = inspect.signature(getattr(function, "forward", function))
+            signature.bind(*range(count + (self.forward is None)))
+        except (TypeError, ValueError):  # A compiled function may have no signature.
+            return True
+        return any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
 
     def run(self, case: Case) -> CandidateResults:
         """Raises MemoryError if refnet runs out of memory, which is no fault of the candidate."""

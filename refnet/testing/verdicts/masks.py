@@ -39,9 +39,10 @@ def expected_with_mask(if_kept: Reference, got: Results) -> Reference:
 
 
 def judge_mask(case: Case, got: Results) -> Iterator[Comparison]:
-    if OUTPUT not in got:
+    # If the backward pass is checked alone, the gradient shows the mask, since no dy is 0.
+    if (result := got.get(OUTPUT, got.get(input_gradient(0)))) is None:
         return
-    kept, p = got[OUTPUT] != 0, case.build().p
+    kept, p = result != 0, case.build().p
     if problem := _wrong_rate(kept, p):
         yield failure("the mask", problem)
     elif kept.size * p * (1 - p) >= ENOUGH_VARIANCE:

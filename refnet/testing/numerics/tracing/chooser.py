@@ -14,6 +14,8 @@ from refnet.testing.numerics.tracking.array import Tracked
 from refnet.testing.numerics.tracking.rules import MARGIN
 
 UNKNOWN = -1  # in place of an index
+# Tied keys may keep their order, be reversed, or have the first of them moved to the end.
+STABLE, REVERSED, ROTATED = range(3)
 
 
 class Ordering(NamedTuple):
@@ -30,8 +32,7 @@ class Ordering(NamedTuple):
 
 @dataclass
 class Chooser:
-    # 0 keeps tied keys in their order. 1 reverses them, and 2 moves the first to the end.
-    tie_break: int = 0
+    tie_break: int = STABLE
     shuffled: Collection[int] = ()  # the numbers of the partitions whose parts are rearranged
     wanted: Mapping[int, np.ndarray] = field(default_factory=dict)  # some of an Ordering's `order`
     leans: tuple[int, int] = (0, 0)  # -1 for low and 1 for high, for steps in doubt by turns
@@ -65,7 +66,7 @@ class Chooser:
         groups = np.cumsum(np.pad(is_apart, ((0, 0), (1, 0))), 1)
 
         starts = np.maximum.accumulate(np.arange(n) * np.isin(np.arange(n), cuts))  # of the parts
-        if self.tie_break:
+        if self.tie_break != STABLE:
             order = _with_ties_broken(order, value, reach, self.tie_break)
         if number in self.shuffled:
             order = order[:, np.lexsort((starts == np.arange(n), starts))]
@@ -124,7 +125,7 @@ def _with_ties_broken(
     value, reach = _taken(value, order), _taken(reach, order)
     is_new = np.pad(value[:, 1:] != value[:, :-1], ((0, 0), (1, 0)), constant_values=True)
     moved = value + np.where((np.cumsum(is_new, 1) + tie_break) % 2, reach, -reach)
-    return _taken(order, np.lexsort((-order if tie_break == 1 else is_new, moved)))
+    return _taken(order, np.lexsort((-order if tie_break == REVERSED else is_new, moved)))
 
 
 def _completed(wanted: np.ndarray, order: np.ndarray) -> np.ndarray:

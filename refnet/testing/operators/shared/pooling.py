@@ -7,7 +7,9 @@ import numpy as np
 
 from refnet.core.registry import create
 from refnet.layers.pool2d_base import Pool2d
-from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.cases.patterns import MANY_ROWS
+from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs, distinct
+from refnet.testing.cases.sweep import LONG_WORK, with_room
 from refnet.testing.operators.shared.images import IMAGES, as_images
 from refnet.testing.sizes import LARGEST_TESTED, Rule
 from refnet.testing.spec import Benchmark, Example, OnnxNode, UnsupportedNode
@@ -39,7 +41,11 @@ def _every_remainder(request: CaseRequest) -> Iterator[CaseInputs]:
     """The size modulo the stride decides whether a last window is added, cut short or dropped."""
     height, width = _smallest_image(request)
     wanted = ({"batch": 1, "height": height + n, "width": width + n + 1} for n in range(12))
-    return request.draw("random", *wanted)
+    yield from request.draw("random", *wanted)
+    # If the user limits the batch, the channels have to make the many planes.
+    if "batch" in request.rules.restricted:
+        many = with_room(request, {"batch": 1, "channels": MANY_ROWS}, LONG_WORK / 2)
+        yield from request.draw("many-rows", *distinct([many]))
 
 
 def pooling_inputs(*kinds: str) -> Inputs:

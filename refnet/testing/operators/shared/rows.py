@@ -1,12 +1,10 @@
 """The inputs of the layers that work on rows. Each names the hard values that suit it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from refnet.core.registry import create
-from refnet.testing.cases.generator import generate
 from refnet.testing.cases.limits import MAX_ELEMENTS
 from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
 from refnet.testing.sizes import LARGEST_TESTED, Rule
@@ -37,7 +35,8 @@ def wide_enough(request: CaseRequest) -> dict[str, Rule]:
         *request.sizes,
         *(s for s, o in request.inputs.options.items() if o in request.options),
     }
-    return {name: range(3, LARGEST_TESTED) for name in names[:1] if name not in given}
+    least = int(max(1, min(3, request.max_width)))
+    return {name: range(least, LARGEST_TESTED) for name in names[:1] if name not in given}
 
 
 # A composite's parts meet the hardest rows by themselves, so these test how the parts are wired.
@@ -51,12 +50,17 @@ COMPOSITE = Inputs(
 )
 
 
-def _at_the_widths_in_the_options(request: CaseRequest) -> Iterator[CaseInputs]:
+def _widths_that_it_takes(request: CaseRequest) -> dict[str, Rule]:
+    """A layer that refuses other widths is taken to have its own among its integer options."""
+    integers = {value for value in request.options.values() if type(value) is int}
+    own = [n for n in integers if 0 < n < MAX_ELEMENTS / 10 and _takes(request, np.ones((2, n)))]
+    is_limited = any(not _takes(request, np.ones((2, 2 * n))) for n in own)
+    return {"width": own} if is_limited else wide_enough(request)
+
+
+def _at_each_integer_option(request: CaseRequest) -> Iterator[CaseInputs]:
     integers = sorted({value for value in request.options.values() if type(value) is int})
-    for n in (n for n in integers if 0 < n < MAX_ELEMENTS / 10):
-        if request.rules.allow({"width": n}) and not _takes(request, np.ones((2, n + 1))):
-            inputs = request.inputs._replace(rules=lambda _, n=n: {"width": n}, extra=lambda _: ())  # type: ignore[misc]
-            yield from generate(replace(request, inputs=inputs))
+    return request.draw("random", *({"width": n} for n in integers if 0 < n < MAX_ELEMENTS / 10))
 
 
 def _takes(request: CaseRequest, x: np.ndarray) -> bool:
@@ -71,6 +75,7 @@ def _takes(request: CaseRequest, x: np.ndarray) -> bool:
 UNKNOWN_LAYER = COMPOSITE._replace(
     kinds=(*COMPOSITE.kinds, "negative", "tails"),
     options={},
-    extra=_at_the_widths_in_the_options,
+    rules=_widths_that_it_takes,
+    extra=_at_each_integer_option,
     finish=lambda request, case: [case] if _takes(request, *case.inputs) else [],
 )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from refnet.testing.cases.request import CaseInputs, CaseRequest, Inputs
+from refnet.testing.cases.sweep import CASE_WORK
 from refnet.testing.sizes import Rule, Sizes
 
 
@@ -20,7 +21,8 @@ def projected_attention(width: str) -> Inputs:
 
     def work(sizes: Sizes, budget: float) -> float:
         batch, queries, n, keys = sizes.values()
-        return 250_000 + 40 * (n * n + batch * (queries * keys + (queries + keys) * n))
+        # It is deep, so its reference runs seven times, and even the smallest case is costly.
+        return 0.4 * CASE_WORK + 40 * (n * n + batch * (queries * keys + (queries + keys) * n))
 
     return Inputs(
         f"batch queries {width}, batch keys {width}, batch keys {width}",
