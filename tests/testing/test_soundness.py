@@ -253,6 +253,16 @@ def test_an_error_that_a_row_shares_is_no_bias(rows, rng):
         assert_matches(refnet.RMSNorm(256), (x,), x * rstd)
 
 
+def test_an_error_that_all_rows_share_through_one_factor_is_no_bias(rng):
+    op, x = Op(lambda x, v: x / np.sqrt(v + 1e-5), "n, (): positive"), F(rng.normal(size=10_000))
+    for v in f32([0.7026953, 2.5, 4.893387]):
+        exact = 1 / np.sqrt(float(v) + 1e-5)
+        # A GPU's square root and division may each be a unit in the last place out.
+        assert_matches(op, (x, v), x * F(exact * (1 + 2.0**-22)))
+        with pytest.raises(AssertionError, match="FAILED"):
+            assert_matches(op, (x, v), x * F(exact * (1 + 2.0**-20)))
+
+
 # Tolerances that say something
 
 

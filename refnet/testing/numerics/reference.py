@@ -43,7 +43,7 @@ class Expected(NamedTuple):
     caution: str = ""  # why being outside it may be no fault
     is_stated: bool = False  # by the user, and not computed
     dtype: np.dtype | None = None  # the result's, if that is not the check's own
-    drift: np.ndarray | None = None  # the mean error that tensor cores may cause, if it is notable
+    drift: np.ndarray | None = None  # the mean error that tensor cores or a shared factor may cause
 
     def for_result(self, got: np.ndarray, precision: Precision) -> "Expected":
         """A result that is stored in a wider type than the inputs has been spared one rounding."""
@@ -103,7 +103,8 @@ def reference(
     expected = run(backend)
     if tracker.met_drift:  # On average a truncation loses half of the most that it can.
         for name, drifted in run(TrackingBackend(tracker.of_drift())).items():
-            expected[name] = expected[name]._replace(drift=drifted.allowed / 2)
+            shared: Any = 0 if expected[name].drift is None else expected[name].drift
+            expected[name] = expected[name]._replace(drift=np.fmax(drifted.allowed / 2, shared))
     is_deep = backend.steps > DEEP * (1 if dy is None else 3)
     if not (is_deep or (layer._tree().layers and _is_wide(next(iter(expected.values()))))):
         return expected
@@ -153,6 +154,7 @@ def _expected(result: Tracked, dtype: np.dtype | None) -> Expected:
     tracker, precision = result.tracker, result.tracker.precision
     if dtype is not None and is_float8(dtype):
         return _in_8_bits(result, dtype)
+    drift = np.asarray(MARGIN * result.error) if tracker.shares_errors else None
     precision = replace(precision, storage=dtype or precision.storage)
     if precision.storage != precision.compute:
         result = stored(result, precision.storage)
@@ -161,7 +163,9 @@ def _expected(result: Tracked, dtype: np.dtype | None) -> Expected:
         allowed += 2 * unit_roundoff(precision.storage) * np.abs(result.value)
     allowed *= MARGIN
     caution = LOST_TRACK if tracker.lost_track else ""
-    return Expected(result.value, np.asarray(allowed), _why_inconclusive(tracker), caution)
+    return Expected(
+        result.value, np.asarray(allowed), _why_inconclusive(tracker), caution, drift=drift
+    )
 
 
 def _in_8_bits(result: Tracked, dtype: np.dtype) -> Expected:

@@ -9,10 +9,10 @@ import numpy as np
 
 from refnet.testing.numerics.precision import Precision, rounded, underflow, unit_roundoff
 from refnet.testing.numerics.reference import Expected
+from refnet.testing.numerics.tracking.rules import INDEPENDENT
 from refnet.testing.verdicts.comparison import Comparison, failure
 
 MAX_ELEMENTS = 2**16  # more would add time and no certainty
-ENOUGH = 32  # independent observations
 STANDARD_ERRORS = 6
 MOST_DRIFT = 3 / 4  # of the tolerance, which TF32 reaches if one operand is constant
 TRUNCATION_BIAS = 0.72  # truncation's mean relative error, in unit roundoffs: 1 / (2 ln 2)
@@ -22,7 +22,7 @@ def find_bias(
     name: str, got: np.ndarray, expected: Expected, precision: Precision
 ) -> Comparison | None:
     """A failure if the errors of a result that has passed element by element are biased."""
-    if got.size < 2 * ENOUGH or got.dtype.kind in "biu":
+    if got.size < 2 * INDEPENDENT or got.dtype.kind in "biu":
         return None
     value, allowed, found = map(_sample, (expected.value, expected.allowed, got))
     drift = np.zeros(value.shape) if expected.drift is None else _sample(expected.drift)
@@ -65,7 +65,7 @@ def _truncation(
     """
     nearest = rounded(value, dtype)
     rounds_away = usable & (np.abs(nearest.astype(np.float64)) > np.abs(value))
-    if len(np.unique(value[rounds_away])) < ENOUGH:
+    if len(np.unique(value[rounds_away])) < INDEPENDENT:
         return None
     # In sign-and-magnitude form, the next number toward 0 has a bit pattern that is 1 less.
     truncated = (nearest.view(f"u{dtype.itemsize}") - rounds_away).view(dtype)
@@ -94,7 +94,7 @@ def _mean_error(
         return (np.where(usable, x, 0).sum(axis=1) / counts)[counts > 0]
 
     _, distinct = np.unique(row_means(np.square(value)), return_index=True)
-    if len(distinct) < ENOUGH:
+    if len(distinct) < INDEPENDENT:
         return None
     limit = row_means(limits).mean()
     for signs, ways in ((np.sign(value), ("toward 0", "away from 0")), (1, ("down", "up"))):

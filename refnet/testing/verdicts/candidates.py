@@ -197,7 +197,10 @@ def _raised(step: str, error: BaseException) -> Comparison:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     cause = Cause.OUT_OF_MEMORY if _is_out_of_memory(error) else Cause.RAISED
-    return failure(step, f"raised {type(error).__name__}: {error} ({place})", cause)
+    text = f"raised {type(error).__name__}: {error} ({place})"
+    while error.__cause__:  # Triton, for one, wraps an error once for each function that it is in.
+        error = error.__cause__
+    return failure(step, text if str(error) in text else f"{text}, from {error}", cause)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ USELESS_ALLOWANCE = 0.01
 BLOCK = 128  # the longest run that a blocked sum adds in order, until n passes BLOCK²
 NOTABLE_DRIFT = 64  # truncations. Fewer stay within what the test for bias allows any sum.
 STRETCHES = 16  # in which a product's partial sums are followed, of at least BLOCK terms each
+INDEPENDENT = 32  # It takes this many independent errors for their mean to say anything.
 PRODUCT_ROWS = 512
 CHUNK = 2**14  # elements at a time, so that the temporaries stay in the cache
 
@@ -47,6 +48,7 @@ class Tracker:
     # Whether some values were turned into a plain array, which dropped their errors.
     lost_track: bool = False
     met_drift: bool = False  # whether some product's errors may lean one way
+    shares_errors: bool = False  # whether a few computed values were broadcast over many rows
 
     @property
     def products_per_block(self) -> int:
@@ -90,7 +92,9 @@ def sensitivity(function: Callable[[Any], Any], operand: Pair, result: Any) -> n
 def elementwise(tracker: Tracker, function: Any, *operands: Pair) -> Pair:
     """The operands' errors, each times its slope, and one rounding, by root-sum-square."""
     arrays = [array for operand in operands for array in operand]
-    if np.broadcast(*arrays).size <= CHUNK:
+    shape = np.broadcast(*arrays).shape
+    tracker.shares_errors |= any(_is_shared(tracker, operand, shape) for operand in operands)
+    if math.prod(shape) <= CHUNK:
         return _elementwise_chunk(tracker, function, list(operands))
     access: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]] * 2
     chunks = np.nditer(
@@ -106,6 +110,16 @@ def elementwise(tracker: Tracker, function: Any, *operands: Pair) -> Pair:
             pairs = list(map(Pair, parts[::2], parts[1::2]))
             value[...], error[...] = _elementwise_chunk(tracker, function, pairs)
         return Pair(*chunks.operands[-2:])
+
+
+def _is_shared(tracker: Tracker, operand: Pair, shape: tuple[int, ...]) -> bool:
+    """Whether many rows get their error from a few values, such as each channel's 1 / √variance.
+
+    The errors of those rows then lean one way. A constant, which is rounded once, does not count.
+    """
+    if not operand.value.size < INDEPENDENT <= math.prod(shape[:-1] or shape):
+        return False
+    return bool(np.any(operand.error > rounding(operand.value, tracker.precision.compute)))
 
 
 def _elementwise_chunk(tracker: Tracker, function: Any, operands: list[Pair]) -> Pair:
