@@ -10,8 +10,9 @@ import numpy as np
 
 from refnet.testing import Case, Op, list_cases
 from refnet.testing.cases.formulas import HARD_KINDS
-from refnet.testing.cases.generator import OTHER_LENGTHS
+from refnet.testing.cases.hard import OTHER_LENGTHS
 from refnet.testing.cases.kinds import KINDS
+from refnet.testing.cases.patterns import PATTERNS
 from refnet.testing.cases.sweep import CASE_WORK
 from refnet.testing.listing import request_for
 from refnet.testing.numerics.passes import Results, is_gradient, named_outputs
@@ -29,7 +30,7 @@ ALONE, LONG_ROW = (33, 257, 1025), 4099
 LONG_VECTOR = 300_007
 # Hard values are laid along rows of these widths. A puzzle's arrays are contiguous and of one rank.
 HARD_WIDTHS = (3, 33, 257)
-PUZZLE_KINDS = [kind for kind in HARD_KINDS if kind not in ("offset", "gates")]
+PUZZLE_KINDS = [kind for kind in HARD_KINDS if kind in PATTERNS and kind != "offset"]
 # The oracle's negative rows lie near -100 and -300. These factors take them below -1e5, -1e9 and
 # -1e30.
 FAR, FARTHER, FARTHEST = 2.0**10, 2.0**25, 2.0**100

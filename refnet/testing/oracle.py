@@ -125,7 +125,8 @@ def _suited_to(
     """The cases that the candidate can be run on, in the form in which it takes them."""
     for case in cases:
         if not isinstance(case, Case) or case.layer != layer:
-            raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r})")
+            same = ", made with this very Op" if is_op(layer) else ""
+            raise ValueError(f"cases holds {case!r}; expected those of list_cases({layer!r}){same}")
         if storage not in (case.dtype, np.float32):
             raise ValueError(
                 f"dtype is {storage}, but the cases are {case.dtype}; give it to list_cases"

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from scipy import special
 
 from benchmarks.implementations.correct import F
-from refnet.testing import Op, check_implementation, list_cases
+from refnet.testing import Op, assert_matches, check_implementation, list_cases
 from refnet.testing.cases.kinds import KINDS
 
 MATMUL = Op(lambda a, b: a @ b, "m k, k n")
@@ -268,3 +268,97 @@ def test_a_constant_that_there_was_no_time_to_exceed_is_a_blind_spot():
 )
 def test_a_restriction_keeps_the_kinds_that_it_can(layer, keywords, kind):
     assert {case.kind for case in list_cases(layer, **keywords, **only(kind))} == {kind}
+
+
+# Values that real models give
+
+
+def test_a_wide_range_still_has_rows_of_ordinary_size():
+    x = list_cases(Op(np.sin, "2 500: -1000 to 1000"), **only("random"))[0].inputs[0]
+    assert sorted(np.abs(x).max(-1) < 20) == [False, True]
+
+
+def test_hard_values_meet_a_long_axis_of_another_input():
+    def formula(x, w):
+        return special.softmax(x, -1) @ w
+
+    def forward(x, w):  # Its path for many columns forgets the shift.
+        return formula(x, w) if w.shape[1] < 32 else np.exp(x) / np.exp(x).sum(-1)[:, None] @ w
+
+    assert not check_implementation(Op(formula, "m k, k n"), forward, **only("overflow")).ok
+
+
+@pytest.mark.parametrize("wide", [True, False])
+def test_a_sum_that_overflows_before_it_is_scaled(wide):
+    def forward(x, q, scale):
+        total = F(x) @ F(q)
+        return np.float16((total if wide else F(np.float16(total))) * F(scale))
+
+    op = Op(lambda x, q, scale: x @ q * scale, "m k, k n: int8, n: positive")
+    assert check_implementation(op, forward, None, "float16", **only("mixed-scales")).ok == wide
+
+
+def test_a_counter_that_wraps_when_most_indices_are_equal():
+    def formula(experts):
+        return (experts[:, None] == np.arange(8)).sum(0)
+
+    op = Op(formula, "tokens: index below 8")
+    assert not check_implementation(op, lambda x: np.int16(formula(x)), **only("skewed")).ok
+
+
+def test_some_masks_leave_whole_tiles_empty_and_others_are_nearly_full():
+    op = Op(lambda x, mask: x * mask, "t, t t: bool")
+    masks = [c.inputs[1] for c in list_cases(op, **only("skewed")) if c.sizes["t"] > 256]
+    tiles = [mask[:256, :256].reshape(8, 32, 8, 32).mean((1, 3)) for mask in masks]
+    assert any(tile.min() == 0 and tile.max() == 1 for tile in tiles)
+    assert min(map(np.mean, masks)) < 0.01 < 0.99 < max(map(np.mean, masks))
+
+
+def test_three_terms_may_be_added_in_any_order_but_a_shift_comes_first():
+    op = Op(lambda a, b, c: a - b + c, "n, n, n")
+    check_implementation(op, lambda a, b, c: a + c - b, max_width=257).assert_ok()
+
+    def log_softmax(x):
+        shift = x.max(-1, keepdims=True)
+        return x - (shift + np.log(np.exp(x - shift).sum(-1, keepdims=True)))
+
+    op = Op(lambda x: special.log_softmax(x, -1), "rows n")
+    assert not check_implementation(op, log_softmax, **only("offset")).ok
+
+
+@pytest.mark.thorough
+def test_gates_that_round_alike_at_every_step_are_no_fault():
+    def forward(logs, x):
+        return scan(np.exp(logs), x)
+
+    op = Op(forward, "1 time 4: -2e-5 to 0, 1 time 4: 1 to 2")
+    check_implementation(op, forward, **only("gates")).assert_ok()
+
+
+def test_a_maximum_rises_to_the_end_of_the_longest_row():
+    cases = list_cases(
+        Op(lambda a, b: special.softmax(a + b, -1), "rows n, rows n"), **only("rising")
+    )
+    for position in (0, 1):
+        long = [case.inputs[position] for case in cases if case.sizes["n"] > 65_536]
+        assert any(x.argmax(-1).max() > 65_000 and x.max() > 100 for x in long)
+
+
+def test_the_convention_for_tails_excuses_nothing_in_a_long_softmax():
+    def entropy(x):
+        logs = special.log_softmax(x, -1)
+        return -(np.exp(logs) * logs).sum(-1)
+
+    x, op = F(np.random.default_rng(0).normal(size=(1, 100_000))), Op(entropy, "rows n")
+    assert_matches(op, (x,), entropy(x))
+    with pytest.raises(AssertionError, match="FAILED"):
+        assert_matches(op, (x,), entropy(x) * F(1.015))
+
+
+def test_a_softmaxs_backward_pass_may_start_from_its_stored_output():
+    def backward(dy, x):
+        y = F(special.softmax(F(x), -1).astype(bfloat16))
+        return (y * (F(dy) - (F(dy) * y).sum(-1, keepdims=True))).astype(bfloat16)
+
+    op = Op(lambda x: special.softmax(x, -1), "rows n")
+    check_implementation(op, None, backward, "bfloat16", max_width=257, skip="many-rows").assert_ok()

@@ -209,3 +209,10 @@ def test_a_tie_between_values_with_no_gradient_is_no_kink():
     op = Op(lambda x, mask: np.where(np.floor(mask) >= 0, x, 0), "n, n: 0 to 0.9")
     report = check_implementation(op, lambda x, _: x, lambda dy, x, m: (dy / 2, 0 * m), **SMALL)
     assert "random" in {outcome.case.kind for outcome in report.failures}
+
+
+def test_a_trial_run_does_not_let_pytorch_allocate_too_much():
+    torch = peer("torch")
+    op = Op(lambda w, i: w[i] + torch.ones(len(i), 1), "v d, n: index below v", framework="torch")
+    table, indices = np.ones((2, 2**20)), np.zeros(2**20, int)  # The result would take 8 TB.
+    assert op.cost([table, indices], 1e7).work == np.inf

@@ -21,6 +21,7 @@ from refnet.testing.sizes import Rule, Sizes
 HARD_KINDS = (
     *("one-hot", "spike", "constant", "padding", "large-mean", "tiny", "overflow", "negative"),
     *("offset", "wide-range", "rising", "masked", "ties", "kink", "tails", "gates", "large-sum"),
+    *("mixed-scales", "skewed"),
 )
 # A simple layer passes each element through about ten of NumPy's calls, which makes a unit of work.
 CALLS_IN_A_LAYER = 10
@@ -132,6 +133,11 @@ def _where_defined(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInput
                     f"Op: the reference's {name} holds NaN for random inputs. If an input must be "
                     'positive or lie in a range, say so in `shapes`, as in "rows n: positive"'
                 )
+    elif case.kind == "skewed":  # A row that is all masked may give NaN, and is then not judged.
+        try:
+            op(*case.inputs)
+        except ValueError:
+            return
     elif case.kind in HARD_KINDS:
         limit = largest(request.dtype) / 2
         if not all(

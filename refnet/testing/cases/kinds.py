@@ -25,6 +25,8 @@ KINDS = {
     "tails": "the output flattens out",
     "growing": "the state grows from step to step",
     "gates": "values stay near 0, near 1 or far from 0 along a whole axis",
+    "mixed-scales": "one input is large and another is tiny",
+    "skewed": "a mask or the indices are very uneven",
     "large-sum": "a sum is large",
     "long-sum": "a sum is long",
     "many-rows": "there are over 65,535 rows",

@@ -76,10 +76,13 @@ def _alone(request: CaseRequest, name: str, budget: float) -> list[Sizes]:
     return _thinned(request, found, 2 * budget)
 
 
-def longest(request: CaseRequest, name: str, budget: float) -> Sizes | None:
-    """As much of LONG_SEQUENCE as the budget allows for this size, with little of the others."""
-    steps = [{name: n} for n in PAST_A_TILE if n <= LONG_SEQUENCE]
-    return _furthest(request, steps, budget, request.small(most=2))
+def longest(
+    request: CaseRequest, name: str, budget: float, limit: int = LONG_SEQUENCE
+) -> Sizes | None:
+    """As much of `limit` as the budget allows for this size, with 2 or else 1 for the others."""
+    steps = [{name: n} for n in PAST_A_TILE if n <= limit]
+    found = distinct(_furthest(request, steps, budget, request.small(most=n)) for n in (2, 1))
+    return max(found, key=lambda sizes: sizes[name], default=None)
 
 
 def _pairs(request: CaseRequest, names: Sequence[str]) -> Iterator[Sizes | None]:
@@ -174,6 +177,10 @@ def affordable(
         return None
     sizes = request.fit(wanted, others)
     return sizes if sizes is not None and request.work(sizes, budget) <= budget else None
+
+
+def cheap(request: CaseRequest, *wanted: Sizes) -> list[Sizes]:
+    return distinct(affordable(request, sizes, CASE_WORK / 4) for sizes in wanted)
 
 
 def _count_affordable(

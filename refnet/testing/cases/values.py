@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
+from refnet.core.checks import Shape
 from refnet.testing.cases.patterns import ordinary
 from refnet.testing.cases.shapes import Argument, length
 from refnet.testing.numerics.precision import is_float8, largest
@@ -13,6 +14,7 @@ from refnet.testing.sizes import Sizes
 SMALLEST_POSITIVE = 1e-4  # a normal number in every dtype of 16 bits or more
 LARGEST_INTEGER = 2**15  # unless a range is given. The products of larger ones would overflow.
 GATE_LEVELS = 4
+WIDE_RANGE = 20
 
 
 def ordinary_values(argument: Argument, rng: Generator, sizes: Sizes) -> np.ndarray:
@@ -20,9 +22,22 @@ def ordinary_values(argument: Argument, rng: Generator, sizes: Sizes) -> np.ndar
     if not argument.is_float:
         return _in_order(argument, _integers(argument, rng, sizes))
     if math.isfinite(argument.low):
-        span = argument.high - argument.low
-        return in_domain(argument, argument.low + span * rng.uniform(0.02, 0.98, shape))
+        return in_domain(argument, _in_a_range(argument.low, argument.high, rng, shape))
     return in_domain(argument, ordinary(rng, shape))
+
+
+def _in_a_range(low: float, high: float, rng: Generator, shape: Shape) -> np.ndarray:
+    """Evenly spread values. In a wide range, every other row is of ordinary size instead.
+
+    Logits that are spread over ±1,000 have one winner, and would hide a fault in all the others.
+    """
+    spread = low + (high - low) * rng.uniform(0.02, 0.98, shape)
+    if high - low <= WIDE_RANGE:
+        return spread
+    middle, near = np.clip(0, low, high), ordinary(rng, shape)
+    near = np.where((low < middle + near) & (middle + near < high), middle + near, middle - near)
+    rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1) if shape else 0
+    return np.where((rows + rng.integers(2)) % 2, near, spread)
 
 
 def _integers(argument: Argument, rng: Generator, sizes: Sizes) -> np.ndarray:
@@ -90,3 +105,16 @@ def gate_values(argument: Argument, rng: Generator, x: np.ndarray, level: np.nda
     else:  # such as the input of a sigmoid, or the logarithm of a gate
         levels = [8 + x / 4, -8 + x / 4, -near_zero]
     return in_domain(argument, np.choose(level % GATE_LEVELS, [*levels, x]))
+
+
+def skewed_values(argument: Argument, rng: Generator, x: np.ndarray) -> list[np.ndarray]:
+    """Uneven masks and indices, of the kinds that real routing, padding and sparsity give."""
+    if x.dtype == bool:
+        # Blocks of an eighth of each axis leave whole tiles empty, and others full.
+        blocks = np.ix_(*(np.arange(n) >> max(n.bit_length() - 4, 0) for n in x.shape))
+        coarse = rng.random([min(n, 16) for n in x.shape]) < 0.3
+        rare = rng.random(x.shape) < 0.005
+        return [rare, ~rare, coarse[blocks]]
+    if argument.domain == "index below":
+        return [_in_order(argument, np.where(rng.random(x.shape) < 0.9, x.max(), x))]
+    return []

@@ -81,11 +81,13 @@ def reference(
     exact_on_integers: bool = False,
     absolute_tails: bool = False,
     accurate_logs: bool = False,
+    correlation: float = 1,
     **options: Any,
 ) -> Reference:
     """The outputs and, unless `dy` is None, the gradients, each with its tolerance.
 
-    The layer itself is not changed.
+    The layer itself is not changed. The errors are multiplied by `correlation`, for inputs on which
+    they add up in full, and not by root-sum-square.
 
     The tolerances come from running error analysis (Higham, Accuracy and Stability of Numerical
     Algorithms, chapter 3), which carries a bound on the rounding error beside every value.
@@ -95,7 +97,10 @@ def reference(
     def run(backend: TrackingBackend) -> Reference:
         def expect(result: Any, dtype: np.dtype | None) -> Expected:
             stored_as = None if backend.tracker.only_drift else dtype  # rounding does not drift
-            return _expected(backend.asarray(result, float), stored_as)
+            tracked = backend.asarray(result, float)
+            if correlation > 1:
+                tracked = Tracked(tracked.tracker, tracked.value, correlation * tracked.error)
+            return _expected(tracked, stored_as)
 
         return _run(layer, backend, inputs, dy, expect, wanted, options)
 
@@ -194,6 +199,7 @@ def reference_within(
     *,
     absolute_tails: bool = False,
     accurate_logs: bool = False,
+    correlation: float = 1,
     **options: Any,
 ) -> Reference:
     """The same with a stated tolerance, for a layer whose errors cannot be tracked."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from refnet.layers.reduction import OPS, Reduction
-from refnet.testing.cases.generator import MOST_PARTS
+from refnet.testing.cases.hard import MOST_PARTS
 from refnet.testing.cases.request import LARGEST, CaseInputs, CaseRequest, Inputs
 from refnet.testing.conventions import (
     DX,

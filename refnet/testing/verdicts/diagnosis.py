@@ -21,6 +21,7 @@ Outcomes = Sequence[Outcome]
 
 SAMPLE = 12  # each known bug is tested on this many failures
 MOST = 0.8  # the share of those that it must explain
+NEAR = 10  # times the tolerance
 GROSS = 0.2  # an error of this share of a tensor's largest value is no rounding error
 
 
@@ -39,12 +40,14 @@ def diagnose(outcomes: Outcomes) -> Diagnosis:
     passed = [outcome for outcome in outcomes if outcome.verdict is not Verdict.FAILED]
     with np.errstate(all="ignore"):
         cause = _cause([outcome for outcome in failed if not outcome.is_kernel_fault])
+        cause = cause or _near_miss(failed)
         if not cause and (narrower := _narrower_that_passes(failed)):
             name = narrower.compute_name
-            hint = f"The errors are of the size that {name} arithmetic makes, and it passes with "
-            return Diagnosis(
-                [hint + f'compute="{name}". If that is by design, state it.'], narrower
+            hint = (
+                f"The errors are of the size that {name} arithmetic makes. If that is by design, "
+                f'state it: compute="{name}". Any other fault of that size then passes too.'
             )
+            return Diagnosis([hint], narrower)
     place = _limitation(failed, passed) or _by_kind_or_size(failed, passed)
     hints = [cause, place, "" if cause else _by_element(failed)]
 
@@ -108,6 +111,17 @@ def _factor(sample: list[WrongResult]) -> Iterator[KnownBug]:
     if np.isfinite(factor) and factor:
         question = "is a factor missing, or wrong?"
         yield KnownBug(f"The result is {factor:.6g} times the right one: {question}", explains)
+
+
+def _near_miss(failed: Outcomes) -> str:
+    """In 32 bits or more, errors this small are far below those of any narrower arithmetic."""
+    worst = max(outcome.worst.ratio for outcome in failed)
+    if worst > NEAR or failed[0].case.dtype.itemsize < 4:
+        return ""
+    return (
+        f"No error is over {worst:.2g} times its tolerance, which is that of the reference's own "
+        "steps. Does the kernel take others, which round more?"
+    )
 
 
 def _narrower_that_passes(failed: Outcomes) -> Precision | None:

@@ -1,5 +1,6 @@
 """The reference for a layer or a case, with what the layer's spec says about it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from refnet.testing.numerics.reference import (
     reference_within,
     without_the_undefined,
 )
+from refnet.testing.numerics.tracking.rules import MARGIN
 from refnet.testing.operators import spec_of
 from refnet.testing.verdicts import masks
 
@@ -50,6 +52,17 @@ def expected_of_layer(
     return without_the_undefined(found, inputs) if described.nan_is_undefined else found
 
 
+def options_of(case: Case) -> dict[str, Any]:
+    """What the reference needs to know of a case, beside its arrays.
+
+    Gates that hardly vary round the same way at each of n steps. Their errors then come to n times
+    one of them and not √n times, of which the margin covers a part.
+    """
+    if case.kind != "gates":
+        return case.mode
+    return case.mode | {"correlation": math.sqrt(max(case.sizes.values(), default=1)) / MARGIN}
+
+
 def expected_of_case(
     case: Case, precision: Precision, backward: bool = True, **options: Any
 ) -> Reference:
@@ -59,7 +72,7 @@ def expected_of_case(
         return masks.expected_if_kept(case, dy, precision)
     layer = case.build()
     expected = expected_of_layer(
-        layer, case.inputs, dy, precision, outputs=case.outputs, **case.mode, **options
+        layer, case.inputs, dy, precision, outputs=case.outputs, **options_of(case), **options
     )
     not_given = {param_gradient(name) for name in layer.params if name not in case.params}
     return {name: result for name, result in expected.items() if name not in not_given}

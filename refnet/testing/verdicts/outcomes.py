@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from refnet.testing.verdicts.comparison import (
     with_useless_tolerances_marked,
     worst_of_blocks,
 )
-from refnet.testing.verdicts.expected import expected_of_case, expected_of_layer
+from refnet.testing.verdicts.expected import expected_of_case, expected_of_layer, options_of
 from refnet.testing.verdicts.judgement import judge_with_conventions
 from refnet.testing.verdicts.location import within_the_tensor
 from refnet.testing.verdicts.outputs import in_expected_form
@@ -107,7 +108,13 @@ def judge_case(
     else:
         dy = case.dy if any(map(is_gradient, got)) else None
         run = CandidateRun(
-            case.build, case.inputs, dy, precision, got, case.outputs, expected_of_layer
+            case.build,
+            case.inputs,
+            dy,
+            precision,
+            got,
+            case.outputs,
+            partial(expected_of_layer, **options_of(case)),
         )
         judgement = judge_with_conventions(run, expected, against)
         outcome = Outcome(case, judgement.strict, judgement.conventions)

@@ -5,6 +5,7 @@ arguments and any branch on the data. The operator's rule then repeats it on Tra
 operator with no rule is decomposed into simpler ones, by PyTorch's own decompositions.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +21,7 @@ from refnet.testing.numerics.lowering import elementwise, networks, reductions, 
 from refnet.testing.numerics.lowering.indexing import REARRANGEMENTS, rearranged, sliced
 from refnet.testing.numerics.lowering.memory import Memory, layout_of
 from refnet.testing.numerics.lowering.running import Running
-from refnet.testing.numerics.lowering.table import apply, name_of, rule_for, tensors_in
+from refnet.testing.numerics.lowering.table import apply, each, name_of, rule_for, tensors_in
 from refnet.testing.numerics.tracing.array import Traced
 from refnet.testing.numerics.tracing.trace import Trace
 from refnet.testing.numerics.tracking.duck_array import UnknownFunction, plain
@@ -116,6 +117,8 @@ class Following(Running):
 
         if name == "copy_":
             self._memory(args[0])  # which must hold the old values before PyTorch overwrites them
+        if self.trace.budget is not None and not op.is_view:
+            self.trace.afford(_elements_if_large(op, args, options))
         y = op(*args, **options)
         outputs = tensors_in(y)
         if any(tensor.is_complex() for tensor in outputs):
@@ -173,6 +176,23 @@ class Following(Running):
         if y is NotImplemented:
             raise unknown
         return y
+
+
+def _elements_if_large(op: Any, args: Any, options: dict[str, Any]) -> int:
+    """The size of an operator's result, from a run on the meta device, which allocates nothing.
+
+    That is slow, so it is 0 if the product of the sizes in the arguments is itself small.
+    """
+    sizes = [tensor.numel() for tensor in tensors_in(args)]
+    each(sizes.append, args, int)
+    if math.prod(max(n, 1) for n in sizes) < 10**7:
+        return 0
+    on_meta = each(lambda tensor: tensor.to("meta"), args, torch.Tensor)
+    device = {"device": "meta"} if any(a.name == "device" for a in op._schema.arguments) else {}
+    try:
+        return sum(tensor.numel() for tensor in tensors_in(op(*on_meta, **options | device)))
+    except RuntimeError:  # The size depends on the values, or the real run will say what is wrong.
+        return 0
 
 
 class _NoEscape(TorchFunctionMode):

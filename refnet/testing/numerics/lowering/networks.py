@@ -47,7 +47,9 @@ def _channel_norm(batch_axes: list[int], x: Any, *args: Any) -> Any:
     weight, bias, mean, variance = _by_channel(x, *vectors)
     if from_the_input:
         return _affine(_standardized(x, [*batch_axes, *range(2, x.ndim)], eps), weight, bias)
-    return _affine((x - mean) / np.sqrt(variance + eps), weight, bias)
+    # In inference, kernels fold the statistics into one scale and one shift for each channel.
+    scale = _affine(1 / np.sqrt(variance + eps), weight, None)
+    return x * scale + _affine(-mean * scale, None, bias)
 
 
 RULES |= {"batch_norm": partial(_channel_norm, [0]), "instance_norm": partial(_channel_norm, [])}

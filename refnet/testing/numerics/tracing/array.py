@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from refnet._util.dtypes import is_float_type
-from refnet.testing.numerics.precision import is_float8
+from refnet.testing.numerics.precision import is_float8, rounding
 from refnet.testing.numerics.tracing import casts, costs, derivatives
 from refnet.testing.numerics.tracing.trace import Moved, Node, Overwritten, Sliced, Trace
 from refnet.testing.numerics.tracking.array import COMPARISONS, Tracked
@@ -22,6 +22,7 @@ from refnet.testing.numerics.tracking.duck_array import (
     plain,
     result_kind,
 )
+from refnet.testing.numerics.tracking.rules import elementwise, exact_if_not_finite
 
 PRIMITIVES: dict[Any, Callable[..., Any]] = {}  # as primitives.py defines them
 
@@ -48,6 +49,8 @@ class Traced(DuckArray):
     known = PRIMITIVES
     # For indices that a Chooser gave, the number of each one's slot in its sort, or else 0.
     slots: np.ndarray | None = None
+    terms: tuple[np.ndarray, ...] = ()  # for a sum or a difference: see `_in_any_order`
+    after_a_maximum = False  # whether it comes from a maximum along an axis, as shifted logits do
 
     def __init__(
         self, trace: Trace, numbers: Any, is_constant: bool, node: Node | None = None
@@ -158,7 +161,8 @@ class Traced(DuckArray):
 
     def _become(self, other: "Traced") -> None:
         self._numbers, self.is_constant, self.node = other.numbers, other.is_constant, other.node
-        self.slots, self._is_shared = other.slots, True
+        self.slots, self.terms, self._is_shared = other.slots, other.terms, True
+        self.after_a_maximum = other.after_a_maximum
 
     def astype(self, dtype: Any, **options: Any) -> "Traced":
         dtype = np.dtype(dtype)
@@ -246,7 +250,9 @@ def result_of(y: Any, *operands: tuple[Any, Gradient], work: float | None = None
     traced = [(x, gradient) for x, gradient in operands if isinstance(x, Traced)]
     trace, y = traced[0][0].trace, y if isinstance(y, DuckArray) else np.asarray(y)
     sources = [(x.node, gradient) for x, gradient in traced] if y.dtype.kind == "f" else []
-    return Traced(trace, y, all(x.is_constant for x, _ in traced), trace.record(y, sources, work))
+    result = Traced(trace, y, all(x.is_constant for x, _ in traced), trace.record(y, sources, work))
+    result.after_a_maximum = any(x.after_a_maximum for x, _ in traced)
+    return result
 
 
 def afford_broadcast(*arrays: Any) -> None:
@@ -277,7 +283,7 @@ def _chosen(ufunc: Any, args: tuple[Any, ...], operands: list[Any]) -> Any:
 def _compared(ufunc: Any, args: tuple[Any, ...]) -> Any:
     """The operands of a comparison. A tie is a kink only if one of them has a gradient."""
     operands = _chosen(ufunc, args, as_floats(*args))
-    if any(x.node for x in traced_among(*args)):
+    if any(x.node and not x.node.is_flat for x in traced_among(*args)):
         return operands
     return [
         Tracked(replace(x.tracker, ties_in_doubt=False), *x.pair)
@@ -285,6 +291,38 @@ def _compared(ufunc: Any, args: tuple[Any, ...]) -> Any:
         else x
         for x in operands
     ]
+
+
+def _in_any_order(y: Tracked, args: tuple[Any, ...]) -> tuple[Tracked, tuple[np.ndarray, ...]]:
+    """A kernel may take a - b + c as a + c - b, whose first sum is rounded at the size of a or c.
+
+    Returns y with that error if it goes on from another sum, and the terms for the next one. A term
+    that is broadcast ends the chain: a row's maximum or mean is subtracted first for a reason.
+    """
+    arrays = traced_among(*args)
+    if len(arrays) < 2 or any(x.shape != y.shape for x in arrays):
+        return y, ()
+    terms = tuple(term for x in arrays for term in x.terms or (x.value,))
+    if len(terms) == 2:
+        return y, terms
+    largest = reduce(np.fmax, (np.where(np.isfinite(term), np.abs(term), 0) for term in terms))
+    error = np.hypot(y.error, rounding(largest, y.tracker.precision.compute))
+    return Tracked(y.tracker, *exact_if_not_finite(y.value, error)), (largest, largest)
+
+
+def _exp_of_shifted_logits(x: Tracked) -> Any:
+    """The convention "tails" is for activations, and would be ruinous in a softmax.
+
+    An absolute error in each of 100,000 tiny probabilities would add up to more than most faults.
+    All that it allows here is a backward pass that starts from the stored probabilities.
+    """
+    tracker = x.tracker
+    if not tracker.absolute_tails:
+        return np.exp(x)
+    y = Tracked(tracker, *elementwise(replace(tracker, absolute_tails=False), np.exp, x.pair))
+    if not tracker.from_stored_output:
+        return y
+    return Tracked(tracker, y.value, y.error + rounding(y.value, tracker.precision.storage))
 
 
 def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
@@ -301,7 +339,13 @@ def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
     # A Python number stays one, so that multiplying by 1 is seen to round nothing.
     arrays = iter(as_floats(*(x for x in args if not isinstance(x, int | float))))
     operands = [x if isinstance(x, int | float) else next(arrays) for x in args]
-    y = ufunc(*_chosen(ufunc, args, operands))
+    if ufunc is np.exp and args[0].after_a_maximum and isinstance(operands[0], Tracked):
+        y = _exp_of_shifted_logits(operands[0])
+    else:
+        y = ufunc(*_chosen(ufunc, args, operands))
+    terms: tuple[np.ndarray, ...] = ()
+    if ufunc in (np.add, np.subtract) and isinstance(y, Tracked):
+        y, terms = _in_any_order(y, args)
 
     def gradient(position: int, g: Any) -> Any:
         if name not in derivatives.ELEMENTWISE:
@@ -311,8 +355,9 @@ def _elementwise(ufunc: Any, args: tuple[Any, ...]) -> Any:
         return derivatives.of_elementwise(name, position, g, y, operands)
 
     result = result_of(y, *((x, partial(gradient, i)) for i, x in enumerate(args)))
-    if ufunc in _STEPS:  # It is flat, so nothing that follows has a gradient through it.
-        result.node = None
+    result.terms = terms
+    if ufunc in _STEPS and result.node:
+        result.node.is_flat = True
     return result
 
 

@@ -177,6 +177,7 @@ def _extreme(
     y = function(numbers, axes, keepdims=True, **_bare(options))
     chooser = x.trace.chooser
     result = result_of(y, (x, lambda g: derivatives.of_extreme(g, y, numbers, axes, chooser)))
+    result.after_a_maximum = True
     return result if keepdims else np.squeeze(result, axes)
 
 
@@ -188,11 +189,13 @@ def _product(function: Any, a: Any, b: Any) -> Traced:
     each = 3 + terms / (PRODUCT_SPEED if is_float else INTEGER_PRODUCT_SPEED)
     trace.spend(3 * (left.size + right.size) + each * costs.product_size(left.shape, right.shape))
     y = left @ right if is_float else _integer_product(left, right)
-    return result_of(
+    result = result_of(
         y,
         (a, lambda g: derivatives.of_product(0, g, left, right)),
         (b, lambda g: derivatives.of_product(1, g, left, right)),
     )
+    result.after_a_maximum = False  # What follows attention, say, is no longer its logits.
+    return result
 
 
 def _integer_product(a: np.ndarray, b: np.ndarray) -> Any:

@@ -58,6 +58,7 @@ class Node:
 
     shape: tuple[int, ...]
     operands: Sequence[tuple["Node", Callable[[Any], Any]]] = ()
+    is_flat: bool = False  # whether it depends on the inputs only through steps, such as floor
 
 
 @dataclass
@@ -129,7 +130,7 @@ class Trace:
         sources = [(node, gradient) for node, gradient in operands if node is not None]
         if not (self.is_recording and sources):
             return None
-        self.nodes.append(Node(y.shape, sources))
+        self.nodes.append(Node(y.shape, sources, all(node.is_flat for node, _ in sources)))
         return self.nodes[-1]
 
     def gradients(
