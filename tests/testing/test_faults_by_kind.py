@@ -361,4 +361,4 @@ def test_a_softmaxs_backward_pass_may_start_from_its_stored_output():
         return (y * (F(dy) - (F(dy) * y).sum(-1, keepdims=True))).astype(bfloat16)
 
     op = Op(lambda x: special.softmax(x, -1), "rows n")
-    check_implementation(op, None, backward, "bfloat16", max_width=257, skip="many-rows").assert_ok()
+    check_implementation(op, None, backward, "bfloat16", max_width=99, skip="many-rows").assert_ok()

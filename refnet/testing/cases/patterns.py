@@ -49,7 +49,8 @@ def _spikes(rng: Generator, n: int, dtype: str) -> np.ndarray:
     """A maximum that skips a column shows only if exp of that column then overflows."""
     columns = np.arange(n) if n <= 257 else [column for column in AROUND_TILES if column < n]
     columns = columns[-9:] if n > LONG else columns
-    return 100.0 * (np.arange(n) == np.reshape(columns, (-1, 1))) + rng.normal(size=n)
+    is_spike = np.arange(n) == np.reshape(columns, (-1, 1))
+    return 100.0 * is_spike + rng.normal(size=is_spike.shape)
 
 
 def _large_mean(rng: Generator, n: int, dtype: str) -> np.ndarray:
