@@ -119,8 +119,8 @@ def _near_miss(failed: Outcomes) -> str:
     if worst > NEAR or failed[0].case.dtype.itemsize < 4:
         return ""
     return (
-        f"The worst error is only {worst:.2f} times its tolerance, which is that of the reference's own "
-        "steps. Does the kernel take others, which round more?"
+        f"The worst error is only {worst:.2f} times its tolerance, which is that of the "
+        "reference's own steps. Does the kernel take others, which round more?"
     )
 
 
