@@ -216,3 +216,5 @@ def test_a_trial_run_does_not_let_pytorch_allocate_too_much():
     op = Op(lambda w, i: w[i] + torch.ones(len(i), 1), "v d, n: index below v", framework="torch")
     table, indices = np.ones((2, 2**20)), np.zeros(2**20, int)  # The result would take 8 TB.
     assert op.cost([table, indices], 1e7).work == np.inf
+    identity = Op(lambda x: torch.eye(len(x)) @ x, "n", framework="torch")
+    assert identity.cost([np.ones(2**20)], 1e7).work == np.inf

@@ -108,7 +108,8 @@ def _factor(sample: list[WrongResult]) -> Iterator[KnownBug]:
         before, after = (np.nansum(np.abs(failed.got - c * value)) for c in (1, factor))
         return bool(after <= before / 2) and failed.matches(factor * value)
 
-    if np.isfinite(factor) and factor:
+    # Any one or two numbers are some multiple of the right ones.
+    if np.isfinite(factor) and factor and sum(r.wrong.sum() for r in sample) > 2:
         question = "is a factor missing, or wrong?"
         yield KnownBug(f"The result is {factor:.6g} times the right one: {question}", explains)
 

@@ -185,6 +185,8 @@ def _elements_if_large(op: Any, args: Any, options: dict[str, Any]) -> int:
     """
     sizes = [tensor.numel() for tensor in tensors_in(args)]
     each(sizes.append, args, int)
+    if not tensors_in(args):  # A factory may use a size twice, as `eye` does.
+        sizes *= 2
     if math.prod(max(n, 1) for n in sizes) < 10**7:
         return 0
     on_meta = each(lambda tensor: tensor.to("meta"), args, torch.Tensor)

@@ -127,11 +127,29 @@ RULES["scatter_add"] = partial(_scatter, reduce="add")
 
 @lowers("scatter_reduce")
 def _scatter_reduce(x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool) -> Any:
+    if how in ("amax", "amin"):
+        return _scatter_extreme(x, dim, index, source, how, include_self)
     if how not in ("sum", "mean"):
         raise UnknownFunction(f"aten.scatter_reduce with reduce={how!r}")
     counts = _scatter(np.zeros(x.shape, int), dim, plain(index), 1, "add")
     total = _scatter(x if include_self else np.where(counts > 0, 0, x), dim, index, source, "add")
     return total if how == "sum" else total / np.maximum(counts + include_self, 1)
+
+
+def _scatter_extreme(
+    x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool
+) -> Any:
+    """The mean of the values that win at each place, so that ties share the gradient equally."""
+    places, source = _index(_along(dim, plain(index))), _corner(source, index.shape)
+    is_reached = _scatter(np.zeros(x.shape, int), dim, plain(index), 1, "add") > 0
+    takes_part = ~plain(is_reached) | include_self
+    extreme, worst = (np.maximum, -np.inf) if how == "amax" else (np.minimum, np.inf)
+    best = np.where(takes_part, plain(x), worst)
+    extreme.at(best, places, plain(source))
+
+    stays, wins = takes_part & (plain(x) == best), plain(source) == best[places]
+    total = _scatter(np.where(stays, x, 0), dim, index, np.where(wins, source, 0), "add")
+    return total / _scatter(stays.astype(int), dim, plain(index), wins.astype(int), "add")
 
 
 @lowers("index_add")
