@@ -94,6 +94,14 @@ def launches(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def no_collector():
+    """For tests of Ctrl-C. An interrupt that lands in a garbage collector's callback is lost."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture(autouse=True)
 def _sanitized():
     with sanitize():

@@ -210,6 +210,7 @@ def was_interrupted(work, line):
 
 
 @pytest.mark.parametrize("make", [partial(Adam, lr=0.25), partial(SGD, lr=0.25, momentum=0.5)])
+@pytest.mark.usefixtures("no_collector")
 def test_an_interrupted_step_is_taken_wholly_or_not_at_all(make):
     def start():
         optimizer = make(Linear(1, 1, weight_init=1).astype("float16"))
@@ -232,6 +233,7 @@ def test_an_interrupted_step_is_taken_wholly_or_not_at_all(make):
     assert outcomes == {now_and_a_step_later(untouched), now_and_a_step_later(stepped)}
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_an_interrupted_load_is_whole_too():
     outcomes = set()
     for line in itertools.count():

@@ -179,16 +179,27 @@ def routed(find, softmax, x):
 def test_routing_to_experts(dtype):
     op = Op(lambda x: routed(by_argsort, special.softmax, x), "rows n")
 
-    def flushing(x, axis):  # so that the convention "tails" is needed too
+    def flushing(x, axis):  # The convention "tails" does not excuse this in a softmax.
         p = special.softmax(x, axis)
         return p * (p > 1e-9)
 
     def backward(dy, x):
-        w, indices = routed(best, flushing, x)
+        w, indices = routed(best, special.softmax, x)
         return spread(w * (dy[0] - (dy[0] * w).sum(-1, keepdims=True)), indices, x)
 
-    assert_chooses_otherwise(check(op, dtype, partial(routed, best, flushing), backward))
-    assert not check(op, dtype, partial(routed, lambda p: ranking(p)[:, [0, 1, 3]], flushing)).ok
+    def skipping_the_third(p):
+        return ranking(p)[:, [0, 1, 3]]
+
+    assert_chooses_otherwise(check(op, dtype, partial(routed, best, special.softmax), backward))
+    assert not check(op, dtype, partial(routed, skipping_the_third, special.softmax)).ok
+    assert not check(op, dtype, partial(routed, best, flushing)).ok
+
+
+def test_another_choice_together_with_flushed_tails():
+    op = Op(lambda x: (special.expit(taken(x, by_argsort(x))), by_argsort(x)), "rows n")
+    x, gates = f32([[0, -60, -60, -60, -60]]), f32([[0.5, 0, 0]])
+    assert passes(op, (x,), (gates, np.array([[0, 4, 2]])))
+    assert not passes(op, (x,), (gates, np.array([[0, 4, 4]])))
 
 
 def test_experts_whose_weights_are_next_to_nothing():

@@ -1,6 +1,5 @@
 """A first call imports, chooses and compiles. Threads and Ctrl-C must not spoil any of it."""
 
-import gc
 import signal
 import sys
 import threading
@@ -123,9 +122,8 @@ def test_once_runs_again_only_after_a_failure():
     assert (choose(), len(calls)) == (2, 2)
 
 
-def test_the_pool_survives_ctrl_c_at_any_call(request):
-    gc.disable()  # An interrupt that lands in a callback of the collector is swallowed.
-    request.addfinalizer(gc.enable)
+@pytest.mark.usefixtures("no_collector")
+def test_the_pool_survives_ctrl_c_at_any_call():
     dtype = np.dtype("float32")
     for moment in range(1000):
         pool, events = Pool(np.empty), iter(range(1000))

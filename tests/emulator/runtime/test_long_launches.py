@@ -51,6 +51,7 @@ def test_warps_that_barriers_hold_together_share_a_limit(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals")
+@pytest.mark.usefixtures("no_collector")
 def test_ctrl_c_stops_a_launch_and_the_next_one_works():
     kernel, x = emulate(count_to)[1, 1], np.zeros(1)
     kernel(x, 2.0, False)

@@ -111,7 +111,8 @@ def test_every_kind_is_used():
             *((name, {}) for name in ("adam", "clip_grad_norm")),
         ]
     ]
-    listings.append(list_cases(Op(np.sin, "n"), max_width=33))
+    masked_product = Op(lambda a, b, mask: a * b * mask, "n, n, n:bool")
+    listings += [list_cases(op, max_width=33) for op in (Op(np.sin, "n"), masked_product)]
     assert {case.kind for cases in listings for case in cases} == set(KINDS) - set(ON_REQUEST)
 
 
