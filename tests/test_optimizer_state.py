@@ -156,6 +156,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
         optimizer.load(path)
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_an_interrupted_load_is_made_wholly_or_not_at_all():
     layer, outcomes = Linear(1, 1, bias=False), []
     source = SGD(layer, lr=2, momentum=0.5)
