@@ -371,3 +371,19 @@ def test_from_a_shell_and_through_files(tmp_path, monkeypatch):
                 np.save(folder / result["stem"], array)
         done = command("verify", "cases")
         assert done.exit_code == status, done.output
+
+
+@pytest.mark.parametrize("hides", [True, False])
+def test_a_random_mask_may_hide_a_whole_row(hides):
+    def masked_softmax(x, mask):
+        return special.softmax(np.where(mask == hides, -np.inf, x), axis=-1)
+
+    def with_zeros_for_an_empty_row(x, mask):
+        return np.nan_to_num(masked_softmax(x, mask))
+
+    op = Op(masked_softmax, "rows n, rows n: bool")
+    check(op, masked_softmax, skip=()).assert_ok()
+    check(op, with_zeros_for_an_empty_row, skip=()).assert_ok()
+    assert not check(op, lambda x, mask: masked_softmax(x, ~mask)).ok
+    with pytest.raises(ValueError, match="holds NaN for random inputs"):
+        check(Op(lambda x, mask: np.log(x) * mask, "n, n: bool"), masked_softmax)

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -123,12 +124,22 @@ def _constants(op: TracedLayer, request: CaseRequest) -> Iterator[tuple[int, Seq
     yield from sorted((number, names) for number, names in found if names)
 
 
+def _is_due_to_a_mask(op: Callable[..., Any], inputs: Sequence[np.ndarray], name: str) -> bool:
+    """Whether the NaN in this output goes away when the masks hide nothing.
+
+    A random mask may hide a whole row, whose softmax is then 0 / 0. That is no mistake in the Op.
+    Some formulas hide where a mask is true, and others where it is false, so both are tried.
+    """
+    fills = ([np.ones_like(x), np.zeros_like(x)] if x.dtype == bool else [x] for x in inputs)
+    return any(not np.isnan(named_outputs(op(*filled))[name]).any() for filled in product(*fills))
+
+
 def _where_defined(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
     """If a hard case's result is no number of this dtype, the formula is not meant for it."""
     op = request.layer
     if case.kind == "random":
         for name, y in named_outputs(op(*case.inputs)).items():
-            if np.isnan(y).any():
+            if np.isnan(y).any() and not _is_due_to_a_mask(op, case.inputs, name):
                 raise ValueError(
                     f"Op: the reference's {name} holds NaN for random inputs. If an input must be "
                     'positive or lie in a range, say so in `shapes`, as in "rows n: positive"'
