@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, wraps
 
 import numpy as np
@@ -381,9 +381,28 @@ def test_a_random_mask_may_hide_a_whole_row(hides):
     def with_zeros_for_an_empty_row(x, mask):
         return np.nan_to_num(masked_softmax(x, mask))
 
+    def backward(dy, x, mask):
+        p = with_zeros_for_an_empty_row(x, mask)
+        return p * (dy - (p * dy).sum(-1, keepdims=True)), None
+
     op = Op(masked_softmax, "rows n, rows n: bool")
     check(op, masked_softmax, skip=()).assert_ok()
-    check(op, with_zeros_for_an_empty_row, skip=()).assert_ok()
+    check(op, with_zeros_for_an_empty_row, backward, skip=()).assert_ok()
     assert not check(op, lambda x, mask: masked_softmax(x, ~mask)).ok
     with pytest.raises(ValueError, match="holds NaN for random inputs"):
         check(Op(lambda x, mask: np.log(x) * mask, "n, n: bool"), masked_softmax)
+
+
+def test_an_empty_row_does_not_narrow_the_tolerances_of_the_others():
+    """In the first row dy[0] - sum(p dy) cancels, so float32 gives 0 where -4e-18 is exact."""
+    op = Op(lambda x, mask: special.softmax(np.where(mask, x, -np.inf), -1), "rows n, rows n: bool")
+    inputs = f32([[0, -40], [0, 0]]), np.array([[True, True], [False, False]])
+    case = replace(list_cases(op, max_width=2)[0], inputs=inputs, dy=f32([[1, 2], [1, 2]]))
+
+    def backward(dy, x, mask):
+        return f32([[0, np.exp(-40)], [0, 0]]), None
+
+    def forward(x, mask):
+        return f32([[1, np.exp(-40)], [0, 0]])
+
+    check_implementation(op, forward, backward, cases=[case]).assert_ok()

@@ -93,8 +93,10 @@ def of_elementwise(name: str, position: int, g: Any, y: Any, operands: list[Any]
     gradient = ELEMENTWISE[name][position](g, y, *operands)
     if gradient is None:
         return None
-    if np.isnan(plain(gradient)).any():  # a branch that is not taken may have no slope
-        gradient = np.where(plain(g) == 0, 0, gradient)
+    # A branch that is not taken may have no slope. Any other 0 may have come from cancellation,
+    # and keeps its rounding error.
+    if (is_nan := np.isnan(plain(gradient))).any():
+        gradient = np.where(is_nan & (plain(g) == 0), 0, gradient)
     return summed_to(np.shape(operands[position]), gradient)
 
 
