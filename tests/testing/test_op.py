@@ -311,6 +311,7 @@ def writes_into_a_view(x):
         (lambda x: x[100], "n", r"raised IndexError.*line \d+: \(lambda x: x\[100\]"),
         (lambda x: None, "n", "returned NoneType"),
         (np.log, "n", 'holds NaN for random inputs.*"rows n: positive"'),
+        (lambda x, mask: np.where(mask, np.log(x), 0), "n, n: bool", "holds NaN for random inputs"),
         (lambda x: np.fft.fft(x).real, "n", r"through np\.fft\.fft .*rtol= and atol="),
         (lambda x: np.linalg.solve(np.eye(len(x)), x), "n", r"through np\.linalg\.solve"),
         (lambda x: x * math.exp(x[0] / 1e5), "n", "through a conversion to a plain array or num"),

@@ -125,13 +125,14 @@ def _constants(op: TracedLayer, request: CaseRequest) -> Iterator[tuple[int, Seq
 
 
 def _is_due_to_a_mask(op: Callable[..., Any], inputs: Sequence[np.ndarray], name: str) -> bool:
-    """Whether the NaN in this output goes away when the masks hide nothing.
+    """Whether this output is all NaN when the masks hide everything, and has none if they do not.
 
     A random mask may hide a whole row, whose softmax is then 0 / 0. That is no mistake in the Op.
     Some formulas hide where a mask is true, and others where it is false, so both are tried.
     """
     fills = ([np.ones_like(x), np.zeros_like(x)] if x.dtype == bool else [x] for x in inputs)
-    return any(not np.isnan(named_outputs(op(*filled))[name]).any() for filled in product(*fills))
+    nans = [np.isnan(named_outputs(op(*filled))[name]) for filled in product(*fills)]
+    return any(is_nan.all() for is_nan in nans) and not all(is_nan.any() for is_nan in nans)
 
 
 def _where_defined(request: CaseRequest, case: CaseInputs) -> Iterator[CaseInputs]:
