@@ -32,7 +32,7 @@ def _for_ipython(error: Exception) -> list[str]:
     """IPython shows these lines in place of its own traceback, which has eight for each frame."""
     lines = []
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if _package_of(frame) not in (*_OWN, *_COMPILERS, "IPython"):
+        if package_of(frame) not in (*_OWN, *_COMPILERS, "IPython"):
             code = linecache.getline(frame.f_code.co_filename, number).strip()
             lines.append(without_escapes(f"line {number}, in {frame.f_code.co_name}: {code}"))
     return [*lines, f"{type(error).__name__}: {error}"]
@@ -62,7 +62,7 @@ def keep_compile_error_short(error: Exception) -> None:
 def _without(packages: tuple[str, ...], entry: TracebackType | None) -> TracebackType | None:
     kept = []
     while entry:
-        if _package_of(entry.tb_frame) not in packages:
+        if package_of(entry.tb_frame) not in packages:
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):
@@ -70,5 +70,5 @@ def _without(packages: tuple[str, ...], entry: TracebackType | None) -> Tracebac
     return entry
 
 
-def _package_of(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from refnet._util.instrumentation import findings_so_far, profiles
 from refnet.emulator import findings
-from refnet.emulator.frontends import device_memory
+from refnet.emulator.frontends.device import memory as device_memory
 from refnet.emulator.runtime.supervision import Operation, Supervisor, supervisor
 from refnet.emulator.tools.profiler import Profile
 from refnet.puzzles.cases import Trial

@@ -6,7 +6,7 @@ import numpy as np
 
 from refnet._util.dlpack import DLPACK_ERRORS, from_dlpack, is_on_a_gpu, is_torch_tensor
 from refnet.compiler.availability import emulator_is_installed
-from refnet.emulator.frontends.device_memory import as_numpy
+from refnet.emulator.frontends.device.memory import as_numpy
 
 
 def host_array(name: str, value: Any) -> np.ndarray | None:

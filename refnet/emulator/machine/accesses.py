@@ -16,7 +16,6 @@ from refnet.emulator.native.operations import (
     has,
     lane_numbers,
     mask_of,
-    to_integer,
 )
 from refnet.emulator.native.types import NULL, Lanes, i32, i64, u32, u64
 from refnet.emulator.native.values import convert, where
@@ -52,7 +51,7 @@ def locate(access: Access) -> None:
         region = _region_on_host(warp.launch, address)
         if not region:
             return _refuse(access, Kind.NO_ARRAY, 1 << first_lane(lanes), NULL)
-        starts = access.addresses - to_integer(region.data)
+        starts = access.addresses - region.host_address
     access.starts = starts
     if region.stride:
         access.starts += (32 * warp.number + lane_numbers(i64)) * region.stride
@@ -92,7 +91,10 @@ def _region_on_host(launch: Launch, address: i64) -> Region:
     while True:
         for window in range(NARROW_WINDOWS + 1, launch.window_count, 2):
             region = launch.windows[window]
-            if region and (address - to_integer(region.data)).view(u64) < region.size:
+            if not region:  # Arrays take these windows in order.
+                break
+            offset = address - region.host_address
+            if (offset + region.margin).view(u64) < region.size + 2 * region.margin:
                 return region
         if launch.knows_device_arrays:
             return NULL

@@ -98,11 +98,21 @@ class BasicBlockRecord(Struct):
     closes_polling_loop: bool
 
 
+class Touched(Struct):
+    """The bytes of an array that a launch has used in one way, such as by reading them."""
+
+    marks: Bytes  # a 1 for each of those
+    start: i64  # They all lie between these two offsets.
+    end: i64
+
+
 class Region(Struct):
     """An array or a variable."""
 
     start: i64  # its address, as the kernel knows it
     size: i64  # in bytes
+    host_address: i64  # The kernel may use this too, if the host has stored its own pointer.
+    margin: i64  # how far from the array such a pointer can stray, and still be known as its own
     data: Bytes  # Shared and local memory have none here, since each block has its own.
     written: Bytes  # a 1 for each byte that has been written, or null if all have
     place: i64  # of shared and local memory, in the block's `memory`
@@ -113,6 +123,7 @@ class Region(Struct):
     is_writable: bool
     shadow: Bytes  # the sanitizer's
     shadow_start: i64  # where the region lies in that, which overlapping arrays share
+    touched: Array[Touched]  # the sanitizer's too: one for each verb
     traffic: Bytes  # the profiler's
     footprints: Bytes  # likewise
 
@@ -250,6 +261,7 @@ class Launch(Struct):
     grid_workspace: i64  # the address at which cooperative groups keep the grid's barrier
     windows: Pointer[Region]  # the region in each window of addresses
     window_count: i64
+    marks_touched: bool  # whether the sanitizer fills in each region's `touched`
 
     # Whom native code calls
     locate: Locator

@@ -13,7 +13,8 @@ MAX_QUOTED_FILE_BYTES = 2**24
 MAX_QUOTE = 100  # characters
 
 _COMPILERS_OWN = re.compile(
-    r"/(nvidia/\w+/include|cuda[\d.-]*/(bin/\.\./)?(targets/[^/]+/)?include|triton/language)/"
+    r"/((nvidia/\w+|cuda[\d.-]*)/(bin/+\.\./+)?(targets/[^/]+/)?include|triton/language)/"
+    r"|^/usr/(include|lib/gcc)/|/torch/include/|\.cudafe1\.stub\.c$"
     r"|/numba/(cpython|np|cuda)/\w+\.py$"
 )
 
@@ -43,7 +44,7 @@ def as_registered(file: str) -> str:
 
 
 def is_the_compilers(file: str) -> bool:
-    """Whether this is a header of CUDA's or a part of Numba or Triton, which messages leave out."""
+    """Whether this is a library's header or a part of Numba or Triton, which messages leave out."""
     return bool(_COMPILERS_OWN.search(file.replace("\\", "/")))
 
 

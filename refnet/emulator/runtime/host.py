@@ -11,11 +11,11 @@ from refnet.emulator.machine.faults import Kind
 from refnet.emulator.machine.state import Access, Block, Fault, Request, Step, Warp
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.program import Program
-from refnet.emulator.runtime.memory import MAX_ARRAYS, living_device_arrays
 from refnet.emulator.runtime.messages import Messages
 from refnet.emulator.runtime.supervision import supervisor
 from refnet.emulator.runtime.system_calls import Caller, CallError, make_call
 from refnet.emulator.tools.counters import Counters
+from refnet.emulator.tools.findings import report
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 
@@ -78,8 +78,7 @@ class Host:
             self._make_calls()
             self._share_windows()
         elif request == Request.DEVICE_ARRAYS:
-            for array in living_device_arrays()[: MAX_ARRAYS - len(self._memory.arguments)]:
-                self._memory.add_argument("a device array", array)
+            self._memory.add_other_arrays()
             self._share_windows()
         elif request == Request.SIGNALS:
             self._charge()
@@ -108,11 +107,9 @@ class Host:
     def _report(self, error: KernelError, identity: Hashable) -> None:
         if self._counters and self._counters.may_read_garbage(self._memory.regions):
             return self._counters.pass_over(error._with_prefix(f"kernel {self._name}"))
-        collectors = findings_so_far.get()
-        if not collectors:
-            raise error from None
-        for found in collectors:
-            found._add((self._name, identity), error._with_prefix(f"kernel {self._name}"))
+        if not findings_so_far.get():
+            raise error from None  # The launch's caller puts the kernel's name in front.
+        report(error._with_prefix(f"kernel {self._name}"), (self._name, identity))
 
     def _share_windows(self) -> None:
         windows = self._memory.windows

@@ -32,6 +32,7 @@ from refnet.emulator.runtime.sampling import choose_blocks, polls_global_memory_
 from refnet.emulator.runtime.supervision import Operation, supervisor
 from refnet.emulator.tools.counters import Counters
 from refnet.emulator.tools.sanitizer.setup import SanitizedCode
+from refnet.emulator.tools.sanitizer.touched import ranges_in
 
 # Blocks that wait for one another may be resident together, as far as these allow.
 RESIDENT_THREADS = 2**14
@@ -127,7 +128,9 @@ def execute(
         pairs = zip(kernel.program.parameters, parameters, strict=True)
         values = {p.name: value.ljust(p.size, b"\0")[: p.size] for p, value in pairs}
 
-        launch = Launch.new(dynamic_shared_bytes=shared_bytes)
+        launch = Launch.new(
+            dynamic_shared_bytes=shared_bytes, marks_touched=memory.touched is not None
+        )
         # Native code has only the addresses of these, so they are kept here until it has finished.
         owned = [
             _describe_code(launch, kernel, options),
@@ -148,6 +151,12 @@ def execute(
         messages = Messages(kernel.code.plans, memory, grid, block)
         try:
             Host(launch, kernel.name, kernel.program, messages, counters).run(_callable(run_grid))
+            if memory.touched is not None:
+                memory.touched += [
+                    (region.name, *used)
+                    for region in memory.regions
+                    for used in ranges_in(region.record)
+                ]
         finally:
             if counters:
                 counters.add_to_profiles(memory.regions, grid)

@@ -11,10 +11,12 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from refnet.emulator.machine.heap import CACHE_LINE
-from refnet.emulator.machine.state import POISON, Region, Space
+from refnet.emulator.machine.state import POISON, Region, Space, Verb
 from refnet.emulator.ptx.addresses import ALIGNMENT, argument_address, window_of
 
 MAX_ARRAYS = 30_000  # in one launch, since each takes a window of addresses
+HEAP_BYTES = 2**23  # for a kernel's own calls of malloc, which is CUDA's default
+FROM_MALLOC = "an allocation from malloc"
 
 # For each living device_array, by its id: a 1 for each byte that a kernel has written.
 written_bytes: dict[int, tuple[np.ndarray, weakref.ref[np.ndarray]]] = {}
@@ -31,14 +33,14 @@ def device_array(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) ->
     return array
 
 
-def living_device_arrays() -> list[np.ndarray]:
+def _living_device_arrays() -> list[np.ndarray]:
     arrays = (reference() for _, reference in written_bytes.copy().values())
     return [array for array in arrays if array is not None]
 
 
 def _device_array_at(host_address: int) -> np.ndarray | None:
     return next(
-        (a for a in living_device_arrays() if 0 <= host_address - a.ctypes.data < a.nbytes), None
+        (a for a in _living_device_arrays() if 0 <= host_address - a.ctypes.data < a.nbytes), None
     )
 
 
@@ -49,13 +51,19 @@ class NamedRegion:
     owners: tuple[object, ...]  # of the memory that the record points to
     allocation: Any = None  # of global memory: the whole array, of which this may be a view
 
+    def clear(self) -> None:
+        self.name, self.record.size, self.record.touched = "an allocation that was freed", 0, 0
+        self.owners, self.allocation = (), None
+
 
 class Memory:
     def __init__(self) -> None:
         self.regions: list[NamedRegion] = []
         self.arguments: list[NamedRegion] = []
         self.block_bytes = 0  # of shared and local memory
-        self.free_heap_bytes = 2**23  # for malloc: CUDA's default is 8 MB
+        self.free_heap_bytes = HEAP_BYTES
+        # If this is set to a list, a launch adds the ranges of bytes that it uses in each array.
+        self.touched: list[tuple[str, Verb, np.ndarray]] | None = None
         self._by_window: dict[int, NamedRegion] = {}
         self.windows = np.zeros(512, np.uint64)  # the address of each window's Region
         self._old_windows: list[np.ndarray] = []
@@ -76,12 +84,37 @@ class Memory:
         start = argument_address(len(self.arguments)) + into_owner % ALIGNMENT
         region = self._add(name, start, high - low, Space.GLOBAL, (array, written))
         record, region.allocation = region.record, owner
-        record.data, record.itemsize = low, array.itemsize
+        record.data, record.host_address, record.itemsize = low, low, array.itemsize
         record.is_writable = array.flags.writeable
         if written is not None and 0 <= into_owner <= len(written) - (high - low):
             record.written = written.ctypes.data + into_owner
         self.arguments.append(region)
         return start + first - low
+
+    def add_other_arrays(self) -> None:
+        """Called once the kernel uses a pointer that is in none of its arguments."""
+        for array in _living_device_arrays()[: max(MAX_ARRAYS - len(self.arguments), 0)]:
+            self.add_argument("a device array", array)
+
+    def explain(self, address: int) -> str:
+        """The end of the message about an address that is in no array."""
+        return "through a null pointer" if 0 <= address < 2**16 else "which belongs to no array"
+
+    def malloc(self, size: int) -> int:
+        """For a kernel's own call. The memory lasts until the launch ends, and not until `free`."""
+        if size > self.free_heap_bytes:
+            return 0
+        self.free_heap_bytes -= size
+        return self.add_argument(FROM_MALLOC, device_array(size, np.uint8))
+
+    def free(self, address: int) -> bool:
+        """Whether this was an address from `malloc`."""
+        region = self.region_at(address)
+        if region is None or (region.name, region.record.start) != (FROM_MALLOC, address):
+            return False
+        self.free_heap_bytes += region.record.size
+        region.clear()
+        return True
 
     def arrays(self) -> list[tuple[str, Any]]:
         """The name and the array of each argument."""
@@ -115,3 +148,12 @@ class Memory:
 
     def region_at(self, address: int) -> NamedRegion | None:
         return self._by_window.get(window_of(address % 2**64))
+
+    def locate(self, address: int) -> tuple[Any, int] | None:
+        """The record of the array that holds an address of either kind, and the offset in it."""
+        if region := self.region_at(address):
+            starts = [(region.record, region.record.start)]
+        else:
+            starts = [(region.record, region.record.host_address) for region in self.arguments]
+        offsets = ((record, address - start) for record, start in starts)
+        return next((pair for pair in offsets if 0 <= pair[1] < pair[0].size), None)

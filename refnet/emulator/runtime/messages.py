@@ -127,9 +127,7 @@ class Messages(NamedTuple):
         lane, detail = fault.thread % WARP, fault.detail
         match fault.kind:
             case Kind.NO_ARRAY:
-                is_null = 0 <= detail < 2**16
-                what = "through a null pointer" if is_null else "which belongs to no array"
-                return f"{verb} address {detail % 2**64:#x}, {what}"
+                return f"{verb} address {detail % 2**64:#x}, {self.memory.explain(detail)}"
             case Kind.COPY_TOO_LONG:
                 return f"reads {detail} bytes for a copy of {fault.itemsize}"
             case Kind.PARTIAL_WARP:

@@ -10,19 +10,16 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from refnet._util.tables import printable, without_escapes
 from refnet.emulator.machine.state import Space
 from refnet.emulator.ptx.program import INDIRECT_CALL, SYSTEM_CALLS, Instruction, Program
-from refnet.emulator.runtime.memory import MAX_ARRAYS, Memory, device_array
+from refnet.emulator.runtime.memory import MAX_ARRAYS, Memory
 
 _CONVERSION = re.compile(
     r"%(?P<flags>[-+ #0]*+)(?P<width>\*|\d{0,4})(?:\.(?P<precision>\*|\d{0,4}))?"
     r"(?P<length>hh|h|ll|l|z|j|t)?(?P<kind>[diuoxXcspeEfFgGaA%])"
 )
 MAX_WIDTH = 9999
-_ALLOCATION = "an allocation from malloc"
 
 
 class CallError(Exception):
@@ -40,9 +37,9 @@ class Caller(NamedTuple):
 
     def bytes_from(self, address: int, for_writing: int = 0) -> memoryview:
         """All from an address to the end of its array. `for_writing` marks some as written."""
-        record = region.record if (region := self.memory.region_at(address)) else None
-        if not record or not 0 <= (offset := address - record.start) < record.size:
-            raise CallError(f"reads address {address % 2**64:#x}, which belongs to no array")
+        if (found := self.memory.locate(address)) is None:
+            raise CallError(f"reads address {address % 2**64:#x}, {self.memory.explain(address)}")
+        record, offset = found
         if for_writing and (record.space != Space.LOCAL or offset + for_writing > record.size):
             raise CallError("has no room for the result of a call", is_fatal=True)
         start = record.data + offset
@@ -135,24 +132,15 @@ def _index_error(caller: Caller, index: int, size: int, axis: int, address: int)
 
 
 def _malloc(caller: Caller, size: int) -> int:
-    """The memory lasts until the launch ends, where on a GPU it would last until it is freed."""
-    if size > caller.memory.free_heap_bytes:
-        return 0
     if len(caller.memory.arguments) > MAX_ARRAYS:
         problem = f"goes over the emulator's limit of {MAX_ARRAYS:,} calls of malloc"
         raise CallError(problem, is_fatal=True)
-    caller.memory.free_heap_bytes -= size
-    return caller.memory.add_argument(_ALLOCATION, device_array(size, np.uint8))
+    return caller.memory.malloc(size)
 
 
 def _free(caller: Caller, address: int) -> int:
-    if address:
-        region = caller.memory.region_at(address)
-        if region is None or (region.name, region.record.start) != (_ALLOCATION, address):
-            raise CallError("frees memory that malloc did not give, or that is already free")
-        caller.memory.free_heap_bytes += region.record.size
-        region.name, region.record.size = "an allocation that was freed", 0
-        region.owners, region.allocation = (), None
+    if address and not caller.memory.free(address):
+        raise CallError("frees memory that malloc did not give, or that is already free")
     return 0
 
 

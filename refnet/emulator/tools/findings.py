@@ -25,6 +25,14 @@ class Findings(list[KernelError]):
         return "\n".join((count, *(f"- {error}" for error in self)))
 
 
+def report(error: KernelError, identity: Hashable) -> None:
+    """Raise the error, unless findings are being collected. Faults of one identity count once."""
+    if not (collectors := findings_so_far.get()):
+        raise error from None
+    for found in collectors:
+        found._add(identity, error)
+
+
 @contextmanager
 def findings() -> Iterator[Findings]:
     """Inside the block, an emulated launch goes on after a fault, which is added to the result.

@@ -13,7 +13,7 @@ import numpy as np
 from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, architecture
 from refnet.compiler.numba import linking
 from refnet.compiler.patching import Function
-from refnet.emulator.frontends import device_memory
+from refnet.emulator.frontends.device import memory as device_memory
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
 from refnet.emulator.runtime.memory import Memory

@@ -1,68 +1,32 @@
-"""The part of the CUDA driver API that Numba uses, for one device.
+"""The part of the CUDA driver API that Numba uses, as calls to the stand-in device."""
 
-All work is finished when its call returns. So a stream is only a number, and waiting takes no time.
-"""
-
-import itertools
 import threading
-import time
 import uuid
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from refnet.compiler.architectures import DEFAULT_SHARED_BYTES, architecture
-from refnet.emulator.frontends import device_memory
+import numpy as np
+
+from refnet.compiler.architectures import architecture
+from refnet.emulator.frontends.device import memory, operations, properties, streams
+from refnet.emulator.frontends.device.memory import Kind, device_bytes, host_bytes
 from refnet.emulator.frontends.numba_device.bindings import constants, fail
-from refnet.emulator.native.types import WARP
-from refnet.emulator.runtime.limits import MAX_BLOCK, MAX_GRID, MAX_THREADS
-from refnet.emulator.runtime.supervision import Operation, supervisor
+from refnet.emulator.runtime.limits import MAX_THREADS
 
-MULTIPROCESSORS = 16  # programs size their grids by it, and a small grid is quick to emulate
-THREADS_PER_MULTIPROCESSOR, BLOCKS_PER_MULTIPROCESSOR = 1024, 16  # the least of any architecture
 CONTEXT = 1  # the handle of the device's only context
-
-ATTRIBUTES = {
-    "MAX_THREADS_PER_BLOCK": MAX_THREADS,
-    **{f"MAX_BLOCK_DIM_{axis}": size for axis, size in zip("XYZ", MAX_BLOCK, strict=True)},
-    **{f"MAX_GRID_DIM_{axis}": size for axis, size in zip("XYZ", MAX_GRID, strict=True)},
-    "WARP_SIZE": WARP,
-    "MAX_SHARED_MEMORY_PER_BLOCK": DEFAULT_SHARED_BYTES,
-    "TOTAL_CONSTANT_MEMORY": 2**16,
-    "MAX_REGISTERS_PER_BLOCK": 2**16,
-    "MAX_REGISTERS_PER_MULTIPROCESSOR": 2**16,
-    "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
-    "MAX_THREADS_PER_MULTIPROCESSOR": THREADS_PER_MULTIPROCESSOR,
-    "MAX_THREADS_PER_MULTI_PROCESSOR": THREADS_PER_MULTIPROCESSOR,  # in the built-in target
-    "MAX_BLOCKS_PER_MULTIPROCESSOR": BLOCKS_PER_MULTIPROCESSOR,
-    "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 1,
-    "CAN_MAP_HOST_MEMORY": 1,
-    "UNIFIED_ADDRESSING": 1,
-    "MANAGED_MEMORY": 1,
-    "CONCURRENT_MANAGED_ACCESS": 1,
-    "COOPERATIVE_LAUNCH": 1,
-}
+NON_BLOCKING = 1  # among a stream's flags
 
 NOTHING_TO_DO = {
     "cuInit",
     "cuDeviceGetUuid",  # which leaves it all zeros
-    "cuCtxSynchronize",
     "cuDevicePrimaryCtxRelease",
     "cuDevicePrimaryCtxReset",
-    "cuStreamSynchronize",
-    "cuStreamWaitEvent",
-    "cuStreamDestroy",
-    "cuEventQuery",
-    "cuEventSynchronize",
     "cuLinkCreate",  # Numba's tests make a linker just to ask what kind it is.
     "cuLinkDestroy",
     "cuProfilerStart",
     "cuProfilerStop",
 }
-
-
-def device_name() -> str:
-    return f"refnet's emulator of {architecture()}, on the CPU"
 
 
 class Device:
@@ -73,7 +37,7 @@ class Device:
 
         self.device_id, self.uuid = number, uuid.UUID(int=0)
         self.compute_capability = architecture().cc
-        self.name = device_name()
+        self.name = properties.name()
         self.context = SimpleNamespace(handle=CUcontext(CONTEXT))
 
     def set_current(self) -> None:
@@ -89,8 +53,6 @@ class Driver:
 
     def __init__(self) -> None:
         self._contexts = _Contexts()
-        self._handles = itertools.count(0x100)  # the first few are those of the default streams
-        self._event_times: dict[int, float] = {}
 
     def function_named(self, name: str) -> Callable[..., Any]:
         from numba.cuda.cudadrv.driver import driver
@@ -99,7 +61,7 @@ class Driver:
         if name in NOTHING_TO_DO:
             return self._nothing
         if name.endswith("Async"):  # the same call, with a stream at the end
-            return lambda *args: self.function_named(name.removesuffix("Async"))(*args[:-1])
+            return self.function_named(name.removesuffix("Async"))
         if not name.startswith("cu"):
             raise AttributeError(name)
         if not hasattr(self, name):
@@ -124,19 +86,11 @@ class Driver:
         return number
 
     def cuDeviceGetName(self, length: int, device: int) -> bytes:
-        return device_name().encode()
+        return properties.name().encode()
 
     def cuDeviceGetAttribute(self, attribute: int, device: int) -> int:
-        """An attribute that only hardware has, such as a clock rate, is 0."""
-        (major, minor), shared_bytes = architecture()
-        attributes = ATTRIBUTES | {
-            "COMPUTE_CAPABILITY_MAJOR": major,
-            "COMPUTE_CAPABILITY_MINOR": minor,
-            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_bytes,
-            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": shared_bytes,
-        }
         codes = constants("CUdevice_attribute")
-        for name, value in attributes.items():
+        for name, value in properties.attributes().items():
             if getattr(codes, f"CU_DEVICE_ATTRIBUTE_{name}", None) == attribute:
                 return value
         return 0
@@ -144,11 +98,11 @@ class Driver:
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(
         self, function: Any, threads: int, shared_bytes: int
     ) -> int:
-        return min(THREADS_PER_MULTIPROCESSOR // threads, BLOCKS_PER_MULTIPROCESSOR)
+        return properties.resident_blocks(threads, shared_bytes)
 
     def cuOccupancyMaxPotentialBlockSize(self, function: Any, *limits: Any) -> tuple[int, int]:
         """The grid and the block that would just fill the device."""
-        return MULTIPROCESSORS, MAX_THREADS
+        return properties.MULTIPROCESSORS, MAX_THREADS
 
     def cuDevicePrimaryCtxRetain(self, device: int) -> int:
         return CONTEXT
@@ -166,22 +120,32 @@ class Driver:
         self._contexts.depth -= 1
         return CONTEXT
 
+    def cuCtxSynchronize(self) -> None:
+        operations.synchronize()
+
     # Memory
 
     def cuMemGetInfo(self) -> tuple[int, int]:
-        return device_memory.free_bytes(), device_memory.CAPACITY
+        return memory.free_bytes(), memory.CAPACITY
 
     def cuMemAlloc(self, size: int) -> int:
-        return device_memory.allocate(_affordable(size))
+        return _allocate(size, Kind.DEVICE)
 
     def cuMemAllocManaged(self, size: int, flags: int) -> int:
-        return device_memory.allocate_on_host(_affordable(size))
+        return _allocate(size, Kind.MANAGED)
 
     def cuMemHostAlloc(self, size: int, flags: int) -> int:
-        return device_memory.allocate_on_host(size)
+        return _allocate(size, Kind.PINNED)
 
     def cuMemHostRegister(self, address: int, size: int, flags: int) -> None:
-        device_memory.register(address, size)
+        if not memory.find(address):
+            memory.adopt(host_bytes(address, size), Kind.REGISTERED)
+
+    def cuMemHostUnregister(self, address: Any) -> None:
+        """The memory is the program's again, and must not stay protected."""
+        with operations.on_device():
+            if (allocation := memory.find(int(address))) and allocation.kind is Kind.REGISTERED:
+                memory.free(allocation)
 
     def cuMemHostGetDevicePointer(self, address: int, flags: int) -> int:
         return address
@@ -191,59 +155,84 @@ class Driver:
         return address
 
     def cuMemFree(self, address: Any) -> None:
-        device_memory.free(int(address))
+        """On a GPU this waits for the device. No program can count on that, as Numba puts it off."""
+        if allocation := memory.find(int(address)):
+            memory.free(allocation)
 
-    cuMemFreeHost = cuMemHostUnregister = cuMemFree
+    cuMemFreeHost = cuMemFree
 
     def cuMemGetAddressRange(self, address: int) -> tuple[int, int]:
-        allocation, offset = device_memory.find(address)
-        return address - offset, len(allocation)
+        allocation = memory.require(address)
+        return allocation.address, allocation.size
 
-    def cuMemcpyHtoD(self, target: int, source: int, size: int) -> None:
-        if size:
-            device_memory.copy(
-                device_memory.device_bytes(target, size), device_memory.host_bytes(source, size)
-            )
+    # Only the asynchronous forms of these four are given a stream.
 
-    def cuMemcpyDtoH(self, target: int, source: int, size: int) -> None:
+    def cuMemcpyHtoD(self, target: int, source: int, size: int, stream: Any = None) -> None:
         if size:
-            device_memory.copy(
-                device_memory.host_bytes(target, size), device_memory.device_bytes(source, size)
-            )
+            _copy(device_bytes(target, size), host_bytes(source, size), stream)
 
-    def cuMemcpyDtoD(self, target: int, source: int, size: int) -> None:
+    def cuMemcpyDtoH(self, target: int, source: int, size: int, stream: Any = None) -> None:
         if size:
-            to, from_ = (device_memory.device_bytes(address, size) for address in (target, source))
-            copy = Operation("a copy on the device", [("the target", to), ("the source", from_)])
-            with supervisor.get().watching(copy):
-                device_memory.copy(to, from_)
+            _copy(host_bytes(target, size), device_bytes(source, size), stream)
 
-    def cuMemsetD8(self, target: Any, byte: int, size: int) -> None:
+    def cuMemcpyDtoD(self, target: int, source: int, size: int, stream: Any = None) -> None:
         if size:
-            device_memory.copy(device_memory.device_bytes(int(target), size), byte)
+            _copy(device_bytes(target, size), device_bytes(source, size), stream)
+
+    def cuMemsetD8(self, target: Any, byte: int, size: int, stream: Any = None) -> None:
+        if size:
+            is_async = stream is not None
+            operations.fill(device_bytes(int(target), size), byte, stream_of(stream), is_async)
 
     # Streams and events
 
     def cuStreamCreate(self, flags: int) -> int:
-        return next(self._handles)
+        return streams.new_stream(is_blocking=not flags & NON_BLOCKING).handle
+
+    def cuStreamSynchronize(self, stream: Any) -> None:
+        operations.synchronize(stream_of(stream))
+
+    def cuStreamWaitEvent(self, stream: Any, event: int, flags: int) -> None:
+        operations.wait(stream_of(stream), _event_of(event))
 
     def cuEventCreate(self, flags: int) -> int:
-        return next(self._handles)
+        return streams.new_event().handle
 
     def cuEventRecord(self, event: int, stream: Any) -> None:
-        self._event_times[event] = time.perf_counter()
+        operations.record(_event_of(event), stream_of(stream))
+
+    def cuEventSynchronize(self, event: int) -> None:
+        operations.synchronize(_event_of(event))
+
+    cuEventQuery = cuEventSynchronize  # The answer is always yes, and the host may rely on it.
 
     def cuEventElapsedTime(self, start: int, end: int) -> float:
-        """The emulator's milliseconds, which say nothing of a GPU's."""
-        if start not in self._event_times or end not in self._event_times:
+        if (milliseconds := _event_of(start).milliseconds_until(_event_of(end))) is None:
             fail("INVALID_HANDLE", "an event that is being timed was never recorded")
-        return 1000 * (self._event_times[end] - self._event_times[start])
+        return milliseconds
 
-    def cuEventDestroy(self, event: int) -> None:
-        self._event_times.pop(event, None)
+    def cuStreamDestroy(self, handle: Any) -> None:
+        streams.destroy(int(handle))
+
+    cuEventDestroy = cuStreamDestroy
 
 
-def _affordable(size: int) -> int:
-    if size > (free := device_memory.free_bytes()):
-        fail("OUT_OF_MEMORY", f"{size:,} bytes were asked for, and the emulator has {free:,} free")
-    return size
+def stream_of(handle: Any) -> streams.Stream:
+    stream = streams.stream_of(int(handle or 0))
+    return stream or fail("INVALID_HANDLE", f"the emulator has no stream {int(handle):#x}")
+
+
+def _event_of(handle: int) -> streams.Event:
+    event = streams.event_of(int(handle))
+    return event or fail("INVALID_HANDLE", f"the emulator has no event {int(handle):#x}")
+
+
+def _copy(target: np.ndarray, source: np.ndarray, stream: Any) -> None:
+    operations.copy(target, source, stream_of(stream), is_async=stream is not None)
+
+
+def _allocate(size: int, kind: Kind) -> int:
+    try:
+        return memory.allocate(size, kind).address
+    except MemoryError as error:
+        fail("OUT_OF_MEMORY", str(error))

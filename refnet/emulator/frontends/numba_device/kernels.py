@@ -1,7 +1,6 @@
 """Loading and launching the kernels that Numba's dispatcher has compiled."""
 
 import re
-import threading
 from collections.abc import Callable
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -14,14 +13,15 @@ from refnet.compiler.availability import has_numba_cuda
 from refnet.compiler.numba import linking
 from refnet.compiler.patching import Function
 from refnet.emulator.errors import prefixed
-from refnet.emulator.frontends import device_memory, numba_kernels
+from refnet.emulator.frontends import numba_kernels
+from refnet.emulator.frontends.device import memory as device_memory
+from refnet.emulator.frontends.device import operations
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.numba_device import allocation_counts
+from refnet.emulator.frontends.numba_device.driver import stream_of
 from refnet.emulator.runtime.launch import Options
 from refnet.emulator.runtime.limits import MAX_THREADS
 from refnet.emulator.runtime.memory import Memory
-
-_one_at_a_time = threading.RLock()  # two threads' kernels may update the same array atomically
 
 
 def add_overload(original: Function, dispatcher: Any, overload: Any, types: Any) -> None:
@@ -43,8 +43,7 @@ def launch(
     _require_stream(stream)
     if not has_numba_cuda():  # The built-in target takes NumPy's integers, and uses them itself.
         grid, block = tuple(map(int, grid)), tuple(map(int, block))
-    with _one_at_a_time:
-        _launch(overload, args, (grid, block, stream, shared_bytes), options)
+    _launch(overload, args, (grid, block, stream, shared_bytes), options)
 
 
 def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: Options) -> None:
@@ -56,10 +55,12 @@ def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: O
     for extension in reversed(overload.extensions):
         prepare = partial(extension.prepare_args, stream=configuration[2], retr=afterwards)
         arguments = [prepare(*argument) for argument in arguments]
-    memory = Memory()
+    memory, stream = operations.DeviceMemory(), configuration[2]
     if has_numba_cuda():
         _share_globals(overload, kernel, memory)
-    kernel.run(configuration, arguments, partial(_on_device, afterwards), memory, options)
+    with operations.launching(kernel.compiled.name, stream_of(_handle_of(stream)), memory):
+        to_array = partial(_on_device, afterwards, stream)
+        kernel.run(configuration, arguments, to_array, memory, options)
     for action in afterwards:
         action()
 
@@ -84,7 +85,7 @@ def _loaded(overload: Any, options: Options) -> numba_kernels.NumbaKernel:
     return loaded[variant]
 
 
-def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray:
+def _on_device(afterwards: list[Callable[[], object]], stream: Any, value: Any) -> np.ndarray:
     """An argument's memory. As in Numba, a NumPy array is copied there and afterwards back."""
     from numba.cuda.args import In, Out, wrap_arg
     from numba.cuda.cudadrv.devicearray import auto_device
@@ -95,9 +96,9 @@ def _on_device(afterwards: list[Callable[[], object]], value: Any) -> np.ndarray
     value = hint.value
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         return np.asarray(host_array("array", value))
-    array, is_copy = auto_device(value, copy=type(hint) is not Out)
+    array, is_copy = auto_device(value, stream, copy=type(hint) is not Out)
     if is_copy and not isinstance(hint, In) and value.flags.writeable:
-        afterwards.append(partial(array.copy_to_host, value))
+        afterwards.append(partial(array.copy_to_host, value, stream))
     else:
         afterwards.append(lambda: array)  # This keeps the device's copy alive during the launch.
     return device_memory.as_numpy(array)
@@ -115,6 +116,12 @@ def _require_stream(stream: Any) -> None:
 
     if stream and not (isinstance(stream, Stream) or hasattr(stream, "__cuda_stream__")):
         raise TypeError(f"Expected a Stream object or 0, got {type(stream).__name__}")
+
+
+def _handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1]
+    return (stream.handle.value or 0) if stream else 0
 
 
 def linked_ptx(original: Function, library: linking.Library, cc: Any = None) -> str:

@@ -17,5 +17,6 @@ ordering.py       which accesses barriers put in order
 handoffs.py       which accesses fences and atomics put in order, with clocks.py
 locks.py          the fence that a lock's first holder needs
 copies.py         asynchronous copies that have not been waited for
+touched.py        which bytes a launch uses, for the stand-in device's check of streams
 undefined.py      where undefined values go, until one is used
 """

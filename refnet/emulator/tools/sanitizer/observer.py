@@ -18,7 +18,7 @@ from refnet.emulator.native.operations import (
 )
 from refnet.emulator.native.types import WARP, i32, size_of, u32
 from refnet.emulator.native.values import where
-from refnet.emulator.tools.sanitizer import copies, handoffs, locks, undefined
+from refnet.emulator.tools.sanitizer import copies, handoffs, locks, touched, undefined
 from refnet.emulator.tools.sanitizer.clocks import clear
 from refnet.emulator.tools.sanitizer.ordering import pass_syncwarp
 from refnet.emulator.tools.sanitizer.races import check_access
@@ -70,6 +70,8 @@ def _after_access(access: Access) -> None:
         own = warp_checks(warp)
         own.last_store = where(lanes_in(access.lanes), warp.block.pc, own.last_store)
     check_access(access)
+    if warp.launch.marks_touched and access.region.place < 0:
+        touched.mark(access)
     if access.verb == Verb.WRITES and warp.is_watched:
         undefined.check_store(access)
 

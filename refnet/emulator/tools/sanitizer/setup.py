@@ -72,8 +72,8 @@ class SanitizedCode:
 
         # No read of an array can race unless the kernel may write it, and most arrays are only
         # read.
-        windows = {
-            window_of(int.from_bytes(value[start : start + 8], "little"))
+        pointers = {
+            int.from_bytes(value[start : start + 8], "little")
             for name, value in parameters.items()
             if name in self._written
             for start in range(0, len(value) - 7, 8)
@@ -82,13 +82,18 @@ class SanitizedCode:
         for group in _overlapping(arrays):
             low = group[0].data - group[0].start % ALIGNMENT
             high = max(array.data + array.size for array in group)
-            is_named = any(window_of(array.start) in windows for array in group)
+            is_named = any(_leads_to(pointer, array) for pointer in pointers for array in group)
             is_target = is_named or ANYWHERE in self._written
             may_be_written = is_target and any(array.is_writable for array in group)
             shadows.append(Shadow.new(size=high - low, may_be_written=may_be_written))
             for array in group:
                 array.shadow, array.shadow_start = ctypes.addressof(shadows[-1]), array.data - low
         return self, steps, checks, entry, shadows
+
+
+def _leads_to(pointer: int, array: Any) -> bool:
+    is_hosts = -array.margin <= pointer - array.host_address <= array.size + array.margin
+    return is_hosts or window_of(pointer) == window_of(array.start)
 
 
 def _overlapping(arrays: Sequence[Any]) -> Iterator[list[Any]]:

@@ -1,0 +1,104 @@
+"""Mapping and protecting pages of memory, and catching an access to one. This needs Linux."""
+
+import ctypes
+import mmap
+import signal
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+
+from refnet.emulator.frontends.device.faults import called_from_c
+
+SIZE = mmap.PAGESIZE
+CAN_PROTECT = sys.platform == "linux"
+
+_MAP_FIXED, _SA_SIGINFO = 0x10, 4
+
+
+class Protection(IntEnum):
+    NONE = 0
+    READ = 1
+    READ_WRITE = 3
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
+
+
+def _span(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+    return ctypes.c_void_p(address), ctypes.c_size_t(size)
+
+
+def reserve(size: int, at: int = 0) -> int:
+    """Addresses that nothing else will get and nothing may touch. What was `at` them is dropped."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (_MAP_FIXED if at else 0)
+    address = _libc().mmap(*_span(at, size), Protection.NONE, flags, -1, ctypes.c_long(0))
+    if address == -1:
+        raise MemoryError(f"the system has no room for {size:,} more bytes of addresses")
+    return address
+
+
+def release(address: int, size: int) -> None:
+    _libc().munmap(*_span(address, size))
+
+
+def protect(address: int, size: int, protection: Protection) -> None:
+    if _libc().mprotect(*_span(address, size), protection):
+        raise MemoryError(f"the system cannot change the protection of {size:,} bytes")
+
+
+class _SignalInfo(ctypes.Structure):
+    """The start of C's siginfo_t."""
+
+    _fields_ = (("numbers", ctypes.c_int * 3), ("address", ctypes.c_size_t))
+
+
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_SignalInfo), ctypes.c_void_p)
+
+
+class _SignalAction(ctypes.Structure):
+    """C's struct sigaction."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_ubyte * 128),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+class FaultHandler:
+    """Calls a function with the address of each segmentation fault.
+
+    If the function returns true, it has lifted the protection, and the access is made again.
+    Otherwise the fault goes to whatever handled such faults before, and usually ends the process.
+    Python's own `signal` module will not do, as it runs a handler only after the access.
+    """
+
+    def __init__(self, function: Callable[[int], bool]) -> None:
+        @called_from_c
+        def handle(number: int, info: "ctypes._Pointer[_SignalInfo]", context: int) -> None:
+            is_handled = False
+            try:
+                is_handled = function(info.contents.address)
+            finally:
+                if not is_handled:
+                    self.uninstall()
+
+        self._callback = _Handler(handle)
+        self._previous: _SignalAction | None = None
+
+    def install(self) -> None:
+        if self._previous is None:
+            ours = _SignalAction(ctypes.cast(self._callback, ctypes.c_void_p), flags=_SA_SIGINFO)
+            self._previous = _SignalAction()
+            _libc().sigaction(signal.SIGSEGV, ctypes.byref(ours), ctypes.byref(self._previous))
+
+    def uninstall(self) -> None:
+        if self._previous is not None:
+            _libc().sigaction(signal.SIGSEGV, ctypes.byref(self._previous), None)
+            self._previous = None

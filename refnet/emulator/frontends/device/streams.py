@@ -1,0 +1,124 @@
+"""Streams and events, and the order that they give to work.
+
+Each piece of work has a time, which is its number in its stream. A vector clock (Fidge, 1988;
+Mattern, 1989) says up to what time each stream's work comes before some point. The rules are those
+of "Stream synchronization behavior" in the reference of CUDA's runtime API.
+"""
+
+import itertools
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Clock: TypeAlias = "dict[Stream, int]"
+
+LEGACY_HANDLE, PER_THREAD_HANDLE = 1, 2  # of CUDA's two kinds of default stream
+
+_handles = itertools.count(0x100)
+_numbers = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Stream:
+    name: str
+    is_blocking: bool  # whether it and the legacy default stream wait for each other
+    handle: int = field(default_factory=_handles.__next__)
+    priority: int = 0  # which changes nothing here
+    clock: Clock = field(default_factory=dict)  # all that its next work will come after
+    finished: int = 0  # the latest time that the host has waited for
+
+    def enqueue(self) -> int:
+        """Add a piece of work, and give its time."""
+        if self is DEFAULT:
+            for other in _busy:
+                if other.is_blocking:
+                    self.wait_for(other.clock)
+        elif self.is_blocking:
+            self.wait_for(DEFAULT.clock)
+        self.clock[self] = max(self.clock.get(self, 0), self.finished) + 1
+        _busy.add(self)
+        return self.clock[self]
+
+    def wait_for(self, clock: Clock) -> None:
+        joined = self.clock | {s: t for s, t in clock.items() if t > self.clock.get(s, 0)}
+        self.clock = {s: t for s, t in joined.items() if t > s.finished}
+
+    def follows(self, other: "Stream", time: int) -> bool:
+        """Whether this stream's next work comes after the other's work of that time."""
+        return time <= max(self.clock.get(other, 0), other.finished)
+
+    def now(self) -> Clock:
+        """All that must have finished for this stream to be idle."""
+        self.enqueue()
+        return dict(self.clock)
+
+
+@dataclass(eq=False)
+class Event:
+    handle: int = field(default_factory=_handles.__next__)
+    clock: Clock = field(default_factory=dict)  # Waiting for an unrecorded event does nothing.
+    seconds: float | None = None  # when it was recorded
+
+    def record(self, stream: Stream) -> None:
+        self.clock, self.seconds = stream.now(), time.perf_counter()
+
+    def milliseconds_until(self, end: "Event") -> float | None:
+        """The emulator's time, which says nothing of a GPU's. None if either is unrecorded."""
+        if self.seconds is None or end.seconds is None:
+            return None
+        return 1000 * (end.seconds - self.seconds)
+
+
+DEFAULT = Stream("the default stream", is_blocking=True, handle=0)
+
+_busy: set[Stream] = set()  # those with work that the host has not waited for
+_streams: dict[int, Stream] = {0: DEFAULT, LEGACY_HANDLE: DEFAULT}
+_events: dict[int, Event] = {}
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.stream = Stream("a thread's default stream", True, PER_THREAD_HANDLE)
+
+
+_per_thread = _PerThread()
+
+
+def new_stream(is_blocking: bool) -> Stream:
+    """Messages number the streams in the order in which the program made them."""
+    stream = Stream(f"stream {next(_numbers)}", is_blocking)
+    _streams[stream.handle] = stream
+    return stream
+
+
+def new_event() -> Event:
+    event = Event()
+    _events[event.handle] = event
+    return event
+
+
+def stream_of(handle: int) -> Stream | None:
+    return _per_thread.stream if handle == PER_THREAD_HANDLE else _streams.get(handle)
+
+
+def event_of(handle: int) -> Event | None:
+    return _events.get(handle)
+
+
+def destroy(handle: int) -> None:
+    """A stream's work outlasts its handle."""
+    _streams.pop(handle, None)
+    _events.pop(handle, None)
+
+
+def everything() -> Clock:
+    return {stream: stream.clock.get(stream, 0) for stream in _busy}
+
+
+def finish(clock: Clock) -> None:
+    """The host has waited for all this, so whatever it asks for next comes afterwards."""
+    for stream, latest in clock.items():
+        stream.finished = max(stream.finished, latest)
+        if stream.finished >= stream.clock.get(stream, 0):
+            _busy.discard(stream)
