@@ -19,11 +19,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("REFNET_CACHE_DIR") or user_cache_path("refnet", appauthor=False))
 
 
-def cached(name: str, build: Callable[[], bytes]) -> bytes:
+def cached(
+    name: str, build: Callable[[], bytes], is_current: Callable[[bytes], bool] = lambda code: True
+) -> bytes:
+    """`is_current` is for what a name cannot cover, such as the headers that a source includes."""
     path = cache_folder() / name
     with contextlib.suppress(OSError):
         checksum, _, stored = path.read_bytes().partition(b"\n")
-        if checksum == _checksum(name, stored):
+        if checksum == _checksum(name, stored) and is_current(stored):
             return stored
 
     code = build()

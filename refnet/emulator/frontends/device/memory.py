@@ -30,8 +30,8 @@ class Allocation:
     """An *isolated* allocation is for a program that handles raw pointers, as C++ does.
 
     Its address has a margin on either side, so a pointer that strays still tells which allocation
-    was meant. Its addresses are not used again soon, so a dangling pointer does too. If it is device
-    memory, the bytes lie elsewhere, and the host cannot touch them through the pointer.
+    was meant. Its addresses are not used again soon, so a dangling pointer does too. If it is
+    device memory, the bytes lie elsewhere, and the host cannot touch them through the pointer.
     """
 
     kind: Kind

@@ -1,0 +1,178 @@
+"""Files of CUDA C++ with host code, through nvcc and the host's compiler. Neither needs a GPU."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from refnet.compiler.architectures import Architecture
+from refnet.compiler.availability import has_nvvm
+from refnet.compiler.cuda_cpp.nvrtc import HEADERS, CompileError
+from refnet.compiler.disk_cache import cached
+
+SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
+
+# nvcc or the host's compiler reads these, so they are part of what a build depends on.
+_VARIABLES = (
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
+    *("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH"),
+)
+
+# How the headers and the functions of NVIDIA's other libraries begin.
+_LIBRARIES = {
+    "cublas": "cuBLAS",
+    "cudnn": "cuDNN",
+    "cufft": "cuFFT",
+    "curand": "cuRAND",
+    "cusolver": "cuSOLVER",
+    "cusparse": "cuSPARSE",
+    "cutensor": "cuTENSOR",
+    "nccl": "NCCL",
+    "npp": "NPP",
+    "nvjpeg": "nvJPEG",
+    "nvml": "NVML",
+    "nvrtc": "NVRTC",
+}
+
+
+def library_of(name: str) -> str | None:
+    """The library of NVIDIA's that has a header or a function, if it is not CUDA's runtime."""
+    if re.match("cu[A-Z]", name):
+        return "CUDA's driver API"
+    return next((title for start, title in _LIBRARIES.items() if name.startswith(start)), None)
+
+
+def why_no_nvcc() -> str | None:
+    """What is missing and how to install it, or None."""
+    if sys.platform != "linux":
+        return "CUDA C++ with host code needs Linux. On Windows, use WSL"
+    if not has_nvvm() or not _nvcc():
+        return (
+            "CUDA C++ with host code needs nvcc, which is not installed. "
+            'In a checkout of refnet, with Python 3.11 to 3.14, run: pip install ".[nvcc]"'
+        )
+    if not shutil.which("g++"):
+        return (
+            "nvcc needs a C++ compiler for the host, and there is no g++. "
+            "Install it, as with: sudo apt install g++"
+        )
+    return None
+
+
+@cache
+def _nvcc() -> str | None:
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    return find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
+
+
+def compile_object(source: Path, flags: Sequence[str], arch: Architecture) -> bytes:
+    """An object file for a shared library, with line numbers. It holds its PTX as plain text."""
+    host_flags = f"-fPIC,-g1,-idirafter,{HEADERS / 'missing_from_wheels'}"
+    own = ["--compile", "-Xfatbin=-compress=false", f"-Xcompiler={host_flags}"]
+    return _compile(source, [*own, *flags], arch)
+
+
+def compile_ptx(source: Path, flags: Sequence[str], arch: Architecture) -> str:
+    """The PTX of every kernel that the file defines or instantiates."""
+    own = ["--ptx", "--x=cu", f"-Xcompiler=-idirafter,{HEADERS / 'missing_from_wheels'}"]
+    return _compile(source, [*own, *flags], arch).decode(errors="replace")
+
+
+def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
+    """A result is kept until the command, a compiler, the source or a header of it changes."""
+    if reason := why_no_nvcc():
+        raise RuntimeError(reason)
+    command = [
+        str(_nvcc()),
+        f"--gpu-architecture=compute_{arch.cc[0]}{arch.cc[1]}",
+        *("--generate-line-info", "--extended-lambda", "--expt-relaxed-constexpr"),
+        *flags,
+        str(source.absolute()),
+    ]
+
+    def build() -> bytes:
+        with TemporaryDirectory() as folder:
+            output, rule = Path(folder, "output"), Path(folder, "dependencies")
+            _run([*command, "-o", str(output), "-MD", "-MF", str(rule)])
+            files = _prerequisites(os.fsdecode(rule.read_bytes()))
+            return json.dumps([files, _digest(files)]).encode() + b"\n" + output.read_bytes()
+
+    def is_current(stored: bytes) -> bool:
+        files, digest = json.loads(stored.partition(b"\n")[0])
+        return _digest(files) == digest
+
+    # A folder that is given as a relative path depends on where the command is run.
+    key = _key(command, os.getcwd(), _digest([str(source)]))
+    return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
+
+
+def link(objects: Sequence[bytes], flags: Sequence[str] = ()) -> bytes:
+    """A shared library. As in an executable, its own symbols come before any other library's."""
+
+    def build() -> bytes:
+        with TemporaryDirectory() as folder:
+            output = Path(folder, "library.so")
+            files = _written(objects, folder)
+            _run(["g++", "-shared", "-Wl,-Bsymbolic", *files, *flags, "-o", str(output)])
+            return output.read_bytes()
+
+    return cached(f"nvcc/{_key(flags, [hashlib.sha256(o).hexdigest() for o in objects])}", build)
+
+
+def undefined_symbols(objects: Sequence[bytes]) -> list[str]:
+    """Those that some object uses and none defines."""
+    with TemporaryDirectory() as folder:
+        listing = _run(["nm", "--portability", "--extern-only", *_written(objects, folder)])
+    symbols = re.findall(r"(?m)^(\S+) (\w)\b", listing)
+    defined = {name for name, kind in symbols if kind not in "Uwv"}
+    return sorted({name for name, kind in symbols if kind == "U"} - defined)
+
+
+def _written(objects: Sequence[bytes], folder: str) -> list[str]:
+    files = [Path(folder, f"{number}.o") for number in range(len(objects))]
+    for file, contents in zip(files, objects, strict=True):
+        file.write_bytes(contents)
+    return list(map(str, files))
+
+
+def _run(command: list[str]) -> str:
+    result = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if not result.returncode:
+        return result.stdout
+    missing = re.search(r"fatal error: (\S+): No such file", result.stderr)
+    if missing and (library := library_of(missing[1])):
+        raise CompileError(f"{missing[1]} is a header of {library}, which the emulator lacks")
+    raise CompileError((result.stdout + result.stderr).strip())
+
+
+def _prerequisites(rule: str) -> list[str]:
+    """The files after the colon in a rule for make, where a backslash escapes a space."""
+    names = re.findall(r"(?:\\ |\S)+", rule.partition(": ")[2].replace("\\\n", " "))
+    return [os.path.abspath(name.replace("\\ ", " ")) for name in names]
+
+
+def _digest(files: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for file in map(Path, files):
+        digest.update(hashlib.sha256(file.read_bytes()).digest() if file.is_file() else b"missing")
+    return digest.hexdigest()
+
+
+def _key(*parts: object) -> str:
+    settings = [os.environ.get(name) for name in _VARIABLES]
+    return hashlib.sha256(repr((parts, settings, _versions())).encode()).hexdigest()[:32]
+
+
+@cache
+def _versions() -> list[str]:
+    return [_run([compiler, "--version"]) for compiler in (str(_nvcc()), "g++")]
