@@ -35,6 +35,9 @@ def run(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Go on after a fault, and list all at the end.")
     ] = False,
+    every_config: Annotated[
+        bool, typer.Option("--every-config", help="Check all configs of each @triton.autotune.")
+    ] = False,
     arch: Annotated[str | None, typer.Option(help="Such as sm_75. By default, sm_80.")] = None,
     max_instructions: Annotated[
         int, typer.Option(min=0, help="Stop a kernel that runs longer. 0 means no limit.")
@@ -56,6 +59,7 @@ def run(
         "max_instructions": max_instructions or None,
         "profile": {"card": parse_card(card), "sample": sample} if profile else None,
         "findings": None,
+        "every_config": every_config,
         "pid": os.getpid(),
         "prefix": sys.prefix,
     }

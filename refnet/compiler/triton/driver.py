@@ -25,6 +25,8 @@ class Driver(DriverBase):
     arch: Architecture
     pointer: Callable[[str, Any], Any]  # an array's dtype and address, or None for another value
     launch: Callable[[Any, tuple[int, int, int], tuple[Any, ...]], None]  # kernel, grid, arguments
+    tune: Callable[[dict[str, Any]], Any]  # from a call's arguments, what checks its autotuning
+    every_config: bool
 
     @classmethod
     def is_active(cls) -> bool:

@@ -3,27 +3,23 @@
 Triton still specialises, compiles and caches each kernel, and runs its heuristics and hooks.
 """
 
-import copy
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import triton
 from triton.compiler.compiler import ASTSource, CompiledKernel
-from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.driver import DriverConfig, driver
-from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from refnet._util.first_use import once
 from refnet.compiler.architectures import MAX_REGISTERS
 from refnet.compiler.patching import Function, Patch, apply
+from refnet.compiler.triton import autotuning
 from refnet.compiler.triton.arguments import bind, for_compiler, grid_sizes
 from refnet.compiler.triton.driver import MAX_THREADS, WARP, Driver
 from refnet.compiler.triton.resources import of_binary
@@ -80,47 +76,6 @@ def _launch(compiled: CompiledKernel, x: int, y: int, z: int, *rest: Any) -> Non
     driver.active.launch(compiled, (x, y, z), rest[6:])
 
 
-# For each autotuner and device, the configs that it has chosen. Its own `cache` is for real GPUs.
-_chosen: WeakKeyDictionary[Autotuner, dict[str, dict[Any, Any]]] = WeakKeyDictionary()
-
-
-def _run_without_benchmarks(
-    original: Function, autotuner: Autotuner, /, *args: Any, **keywords: Any
-) -> CompiledKernel:
-    """The autotuner takes the first config that fits, so the kernel runs exactly once."""
-    has_found_one = False
-
-    def rank(*args: Any, config: triton.Config, **keywords: Any) -> list[float]:
-        nonlocal has_found_one
-        if has_found_one:
-            return [math.inf]
-        try:
-            compile_only = keywords | {"warmup": True}
-            autotuner.fn.run(*args, **compile_only, **config.all_kwargs())._init_handles()
-        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
-            return [math.inf]
-        has_found_one = True
-        return [0.0]
-
-    ours = copy.copy(autotuner)
-    ours.cache = _chosen.setdefault(autotuner, {}).setdefault(
-        driver.active.get_current_device(), {}
-    )
-    ours.cache_results, ours._bench = False, rank
-    if not autotuner.user_defined_pre_hook:
-        ours.pre_hook = partial(_reset_to_zero, autotuner.reset_to_zero)
-    compiled = original(ours, *args, **keywords)
-    autotuner.best_config = ours.best_config  # for programs that print it
-    return compiled
-
-
-def _reset_to_zero(names: list[str], arguments: dict[str, Any], reset_only: bool) -> None:
-    """Triton's own hook, which runs once it has chosen a config, takes only PyTorch's tensors."""
-    for name in names:
-        if pointer := driver.active.pointer(name, arguments[name]):
-            pointer.array[...] = 0
-
-
 class When(Enum):
     # From the first emulated launch on, but only in threads whose active driver is ours. So other
     # threads can go on launching on a real GPU.
@@ -142,7 +97,7 @@ PATCHES = (
     ),
     Patch(
         "triton.runtime.autotuner:Autotuner.run",
-        _run_without_benchmarks,
+        autotuning.run,
         When.EMULATING,
         "Timing each config on the emulator would be slow, and would say nothing of a GPU.",
     ),

@@ -1,7 +1,7 @@
 """`emulate`, and one module for each language in which it takes kernels.
 
 numba_kernels.py    Numba, with numba_arguments.py
-triton_kernels.py   Triton
+triton_kernels.py   Triton, with triton_tuning/ for @triton.autotune
 cuda_kernels.py     CUDA C++, which is compiled and then launched as PTX is
 ptx_kernels.py      PTX from any compiler, with c_arguments.py
 host_arrays.py      other libraries' arrays as NumPy's
@@ -27,7 +27,11 @@ from refnet.emulator.runtime.limits import unpack
 
 
 def emulate(
-    kernel: Any, *, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None = None
+    kernel: Any,
+    *,
+    max_instructions: int | None = MAX_INSTRUCTIONS,
+    arch: str | None = None,
+    every_config: bool = False,
 ) -> "EmulatedKernel":
     """A kernel that runs on the CPU, on arrays in place, with every check on.
 
@@ -36,9 +40,15 @@ def emulate(
     a stream, which is ignored, and bytes of shared memory. For Triton they hold the grid alone.
 
     Threads that are still running after `max_instructions` are taken to be in an endless loop.
-    `arch` is the GPU's architecture, such as "sm_90".
+    `arch` is the GPU's architecture, such as "sm_90". With `every_config`, all the configs of a
+    @triton.autotune are run and compared, since a GPU may choose any of them.
     """
-    options = Options(architecture(arch), checked=True, max_instructions=max_instructions)
+    options = Options(
+        architecture(arch),
+        checked=True,
+        max_instructions=max_instructions,
+        every_config=every_config,
+    )
     if isinstance(kernel, ptx_kernels.LoadedKernel):
         options = options if arch else options._replace(arch=kernel._arch)
         return EmulatedKernel(partial(ptx_kernels.launch, kernel, options), unpack)

@@ -11,12 +11,22 @@ from refnet.emulator.frontends import numba_device, triton_kernels
 from refnet.emulator.runtime.launch import Options
 
 
-def install(*, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None = None) -> None:
+def install(
+    *,
+    max_instructions: int | None = MAX_INSTRUCTIONS,
+    arch: str | None = None,
+    every_config: bool = False,
+) -> None:
     """From now on, Numba's and Triton's own launches run on the emulator, with every check on.
 
     This is `refnet run` for a notebook. Neither library is imported until the program imports it.
     """
-    options = Options(architecture(arch), checked=True, max_instructions=max_instructions)
+    options = Options(
+        architecture(arch),
+        checked=True,
+        max_instructions=max_instructions,
+        every_config=every_config,
+    )
     if emulator_is_installed.is_set() and options.arch != architecture():
         raise ValueError(f"arch is {arch!r}, but the emulator is installed as {architecture()}")
     when_imported("numba.cuda", partial(numba_device.install, options))

@@ -12,6 +12,7 @@ from refnet.compiler.architectures import Architecture
 from refnet.emulator.errors import KernelError, prefixed
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.titles import title_of
+from refnet.emulator.frontends.triton_tuning.checks import Tuning
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
@@ -60,7 +61,8 @@ def turn_interpreter_off() -> None:
 def _driver(options: Options) -> Any:
     from refnet.compiler.triton.driver import Driver
 
-    return Driver(options.arch, _pointer, partial(_execute, options))
+    tune = partial(Tuning, options.every_config)
+    return Driver(options.arch, _pointer, partial(_execute, options), tune, options.every_config)
 
 
 @dataclass

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     arch: Architecture
     checked: bool  # whether the sanitizer is on
     max_instructions: int | None = None
+    every_config: bool = False  # whether all the configs of an autotuned Triton kernel are run
 
 
 @dataclass(eq=False)
@@ -122,6 +123,7 @@ def execute(
         scalars=(grid, block, shared_bytes, parameters),
         threads=math.prod(grid) * math.prod(block),
         module=kernel.module,
+        memory=memory,
     )
     with watcher.watching(operation), prefixed(operation.name):
         _check_launch(kernel, grid, block, shared_bytes, options)

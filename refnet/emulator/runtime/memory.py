@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -64,6 +65,7 @@ class Memory:
         self.free_heap_bytes = HEAP_BYTES
         # If this is set to a list, a launch adds the ranges of bytes that it uses in each array.
         self.touched: list[tuple[str, Verb, np.ndarray]] | None = None
+        self.on_argument: Callable[[NamedRegion], None] | None = None  # told of each later one
         self._by_window: dict[int, NamedRegion] = {}
         self.windows = np.zeros(512, np.uint64)  # the address of each window's Region
         self._old_windows: list[np.ndarray] = []
@@ -89,6 +91,8 @@ class Memory:
         if written is not None and 0 <= into_owner <= len(written) - (high - low):
             record.written = written.ctypes.data + into_owner
         self.arguments.append(region)
+        if self.on_argument:
+            self.on_argument(region)
         return start + first - low
 
     def add_other_arrays(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refnet.emulator.runtime.memory import Memory
+
 
 class Operation(NamedTuple):
     """A launch, or a copy from one place on the device to another."""
@@ -16,6 +18,7 @@ class Operation(NamedTuple):
     scalars: tuple[Any, ...] = ()  # a launch's configuration, and the bytes of its parameters
     threads: int = 0  # in the whole grid; 0 for a copy
     module: str = ""  # the one that defines the kernel, if it is a Python function
+    memory: Memory | None = None  # a launch's
 
 
 class Supervisor:
@@ -23,6 +26,7 @@ class Supervisor:
 
     max_instructions: int | None = None  # for each thread, in place of the launch's own limit
     first_thread_only = False  # whether thread 0 of block 0 runs alone, with the sanitizer off
+    prints = True  # whether a kernel's printf is shown
 
     @contextmanager
     def watching(self, operation: Operation) -> Iterator[None]:

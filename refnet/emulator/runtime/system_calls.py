@@ -14,6 +14,7 @@ from refnet._util.tables import printable, without_escapes
 from refnet.emulator.machine.state import Space
 from refnet.emulator.ptx.program import INDIRECT_CALL, SYSTEM_CALLS, Instruction, Program
 from refnet.emulator.runtime.memory import MAX_ARRAYS, Memory
+from refnet.emulator.runtime.supervision import supervisor
 
 _CONVERSION = re.compile(
     r"%(?P<flags>[-+ #0]*+)(?P<width>\*|\d{0,4})(?:\.(?P<precision>\*|\d{0,4}))?"
@@ -113,7 +114,8 @@ def _printf(caller: Caller, template: int, arguments: int) -> int:
         return (spec + kind) % (value - is_negative * 256**size)
 
     text = _CONVERSION.sub(convert, caller.string(template))
-    sys.stdout.write(without_escapes(text))
+    if supervisor.get().prints:
+        sys.stdout.write(without_escapes(text))
     return taken
 
 

@@ -165,6 +165,7 @@ def test_source_that_does_not_compile_shows_tritons_message():
 
 def tuned(kernel, *blocks, **options):
     configs = [triton.Config({"BLOCK": block}) for block in blocks]
+    options["restore_value"] = ["x"]
     return triton.autotune(configs, key=["n"], **options)(kernel)
 
 
@@ -175,7 +176,7 @@ whole = triton.heuristics({"IS_WHOLE": lambda given: given["x"].size % 128 == 0}
     "nesting",
     [lambda: tuned(whole(increment), 16, 128, 64), lambda: whole(tuned(increment, 16, 128, 64))],
 )
-def test_the_first_config_that_compiles_runs_once(nesting):
+def test_the_first_config_that_compiles_is_taken(nesting):
     kernel = nesting()
     for n in (99, 256, 99):
         x = np.zeros(n)
@@ -190,9 +191,10 @@ def test_hooks_run_as_on_a_gpu():
     configs = [triton.Config({"BLOCK": block}, pre_hook=seen.append) for block in (128, 64)]
     kernel = triton.autotune(configs, key=["n"], reset_to_zero=["x"])(increment)
     for total in (1, 2):
+        seen.clear()
         emulate(kernel)[covering](x, 99)
-        assert (x.tolist(), len(seen)) == ([total] * 99, total)
-    assert seen[0]["x"] is x
+        assert x.tolist() == [total] * 99
+    assert len(seen) == 1 and seen[0]["x"] is x
 
 
 def test_a_later_real_launch_finds_no_trace(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def _install() -> None:
     from refnet.emulator.tools.profiler import Profile
 
     sys.path.pop()
-    install(max_instructions=settings["max_instructions"])
+    install(max_instructions=settings["max_instructions"], every_config=settings["every_config"])
     if settings["findings"]:
 
         def write_down(identity: object, error: Exception) -> None:
