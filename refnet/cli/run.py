@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from refnet._util.instrumentation import MAX_INSTRUCTIONS
 from refnet.cli.terminal import CardOption, SampleOption, fail, parse_card
 from refnet.compiler.architectures import Architecture, architecture
 from refnet.compiler.availability import simulating, why_no_compiler
+from refnet.compiler.cuda_cpp import nvcc
 
 OPTIONS_COME_FIRST = {"allow_interspersed_args": False}  # what follows the script goes to it
 PACKAGE = Path(refnet.__file__).parent
@@ -22,7 +24,9 @@ PACKAGE = Path(refnet.__file__).parent
 def run(
     program: Annotated[
         list[str],
-        typer.Argument(help="A script and its arguments, as you would give them to python."),
+        typer.Argument(
+            help="A Python script, or the sources of a CUDA C++ program; then its arguments."
+        ),
     ],
     module: Annotated[
         bool, typer.Option("-m", help="The program is a module, such as pytest.")
@@ -39,8 +43,17 @@ def run(
     max_instructions: Annotated[
         int, typer.Option(min=0, help="Stop a kernel that runs longer. 0 means no limit.")
     ] = MAX_INSTRUCTIONS,
+    include: Annotated[
+        list[str] | None, typer.Option("-I", help="For C++: a folder of headers.")
+    ] = None,
+    define: Annotated[
+        list[str] | None, typer.Option("-D", help="For C++: a macro, as NAME or NAME=VALUE.")
+    ] = None,
 ) -> None:
-    """Run an unchanged Numba or Triton program on the emulator, with the sanitizer on."""
+    """Run an unchanged program on the emulator, with the sanitizer on.
+
+    It may be in CUDA C++, or use Numba, Triton or PyTorch.
+    """
     try:
         target = architecture(arch)
     except ValueError as error:
@@ -51,6 +64,16 @@ def run(
         fail(f"there is no file {program[0]!r}")
     if not profile and (card is not None or sample):
         fail("--card and --sample need --profile")
+    flags = [
+        *(f"-I{folder}" for folder in include or ()),
+        *(f"-D{macro}" for macro in define or ()),
+    ]
+    if not module and program[0].endswith(nvcc.SUFFIXES):
+        command = _command_for_cpp(program, flags)
+    elif flags:
+        fail("-I and -D are for a program in CUDA C++")
+    else:
+        command = [sys.executable, "-m" if module else "--", *program]
 
     settings = {
         "max_instructions": max_instructions or None,
@@ -63,12 +86,29 @@ def run(
     if sample:
         warning = f"only {sample} of each launch's blocks run, so the results are not valid."
         typer.echo(f"refnet: {warning}", err=True)
-    command = [sys.executable, "-m" if module else "--", *program]
     if keep_going:
         raise typer.Exit(_run_and_list_findings(command, settings, target))
     if os.name == "nt":  # where a process cannot be replaced by another
         raise typer.Exit(subprocess.call(command, env=_environment(settings, target)))
     os.execve(sys.executable, command, _environment(settings, target))
+
+
+def _command_for_cpp(program: list[str], flags: list[str]) -> list[str]:
+    """The sources end at the first word that names none, or at `--`."""
+    sources = list(takewhile(lambda word: word.endswith(nvcc.SUFFIXES), program))
+    arguments = program[len(sources) :]
+    arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
+    for source in sources:
+        if not Path(source).is_file():
+            fail(f"there is no file {source!r}")
+    if reason := nvcc.why_no_nvcc():
+        fail(reason)
+    start = (
+        f"import sys; sys.path.append({str(PACKAGE.parent)!a}); "
+        "from refnet.emulator.frontends.cuda_runtime.program import run; "
+        f"run(*{(sources, flags, arguments)!a})"
+    )
+    return [sys.executable, "-P", "-c", start]  # -P keeps the current folder's modules out.
 
 
 def _environment(settings: dict[str, Any], target: Architecture) -> dict[str, str]:

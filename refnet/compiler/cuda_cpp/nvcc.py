@@ -10,12 +10,14 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from tempfile import TemporaryDirectory
 
-from refnet.compiler.architectures import Architecture
+from refnet.compiler.architectures import Architecture, Resources
 from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.nvrtc import HEADERS, CompileError
 from refnet.compiler.disk_cache import cached
+from refnet.compiler.numba.linking import resources_in
 
 SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 
@@ -114,17 +116,35 @@ def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
     return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
 
 
-def link(objects: Sequence[bytes], flags: Sequence[str] = ()) -> bytes:
+def resources(ptx: str, kernel: str, cc: tuple[int, int]) -> Resources:
+    """What one kernel needs on a GPU. The assembler leaves the module's other kernels alone."""
+
+    def build() -> bytes:
+        with TemporaryDirectory() as folder:
+            (source := Path(folder, "module.ptx")).write_text(ptx, "utf-8")
+            flags = [
+                "--cubin",
+                f"-arch=sm_{cc[0]}{cc[1]}",
+                "--resource-usage",
+                f"--entries={kernel}",
+            ]
+            return _run([str(_nvcc()), *flags, str(source), "-o", f"{source}.cubin"]).encode()
+
+    return resources_in(cached(f"nvcc/{_key(ptx, kernel, cc)}", build).decode())
+
+
+def link(objects: Sequence[bytes], c_source: str, flags: Sequence[str] = ()) -> bytes:
     """A shared library. As in an executable, its own symbols come before any other library's."""
 
     def build() -> bytes:
         with TemporaryDirectory() as folder:
-            output = Path(folder, "library.so")
-            files = _written(objects, folder)
-            _run(["g++", "-shared", "-Wl,-Bsymbolic", *files, *flags, "-o", str(output)])
-            return output.read_bytes()
+            (source := Path(folder, "source.c")).write_text(c_source)
+            inputs = [*_written(objects, folder), "-xc", str(source), "-xnone", *flags]
+            _run(["g++", "-shared", "-fPIC", "-Wl,-Bsymbolic", *inputs, "-o", f"{source}.so"])
+            return Path(f"{source}.so").read_bytes()
 
-    return cached(f"nvcc/{_key(flags, [hashlib.sha256(o).hexdigest() for o in objects])}", build)
+    digests = [hashlib.sha256(contents).hexdigest() for contents in objects]
+    return cached(f"nvcc/{_key(digests, c_source, flags)}", build)
 
 
 def undefined_symbols(objects: Sequence[bytes]) -> list[str]:
@@ -144,15 +164,15 @@ def _written(objects: Sequence[bytes], folder: str) -> list[str]:
 
 
 def _run(command: list[str]) -> str:
-    result = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+    """Give all that the command prints."""
+    result = subprocess.run(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    output = result.stdout.decode(errors="replace").strip()
     if not result.returncode:
-        return result.stdout
-    missing = re.search(r"fatal error: (\S+): No such file", result.stderr)
+        return output
+    missing = re.search(r"fatal error: (\S+): No such file", output)
     if missing and (library := library_of(missing[1])):
         raise CompileError(f"{missing[1]} is a header of {library}, which the emulator lacks")
-    raise CompileError((result.stdout + result.stderr).strip())
+    raise CompileError(output)
 
 
 def _prerequisites(rule: str) -> list[str]:

@@ -56,8 +56,8 @@ def entry_name(ptx: str) -> str:
 def resources(library: Library, cc: tuple[int, int]) -> Resources:
     """What a kernel needs on a GPU, from building it all the way as a real launch does."""
     log = _build_log(library, cc)
-    own = _resources_in(_lines_about(library._entry_name, log))  # A linked file may have kernels.
-    needs = _resources_in(log)._replace(registers=own.registers)
+    own = resources_in(_lines_about(library._entry_name, log))  # A linked file may have kernels.
+    needs = resources_in(log)._replace(registers=own.registers)
     return OptimisedResources(*needs) if "g" in library._nvvm_options else needs
 
 
@@ -66,7 +66,7 @@ def ptx_resources(
 ) -> Resources:
     """What one kernel of a module of PTX needs on a GPU."""
     log = _assemble([_as_whole_program(ptx, cc)], [], cc, max_registers)
-    return _resources_in(_lines_about(kernel, log))
+    return resources_in(_lines_about(kernel, log))
 
 
 def _as_whole_program(ptx: str, cc: tuple[int, int]) -> bytes:
@@ -93,7 +93,7 @@ def _lines_about(kernel: str, log: str) -> str:
     return own_lines[0] if own_lines else log
 
 
-def _resources_in(log: str) -> Resources:
+def resources_in(log: str) -> Resources:
     figures = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem")
     return Resources(*(_largest(figure, log) for figure in figures))
 

@@ -8,6 +8,7 @@ from refnet._util.instrumentation import MAX_INSTRUCTIONS, sanitizing
 from refnet.compiler.architectures import architecture
 from refnet.compiler.availability import emulator_is_installed
 from refnet.emulator.frontends import numba_device, triton_kernels
+from refnet.emulator.frontends.cuda_runtime.state import process
 from refnet.emulator.runtime.launch import Options
 
 
@@ -22,6 +23,7 @@ def install(*, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None
     when_imported("numba.cuda", partial(numba_device.install, options))
     when_imported("triton.knobs", triton_kernels.turn_interpreter_off)
     when_imported("triton", partial(triton_kernels.install, options))
+    process.options = options
     emulator_is_installed.set()
     os.environ["REFNET_ARCH"] = str(options.arch)  # for the device's attributes, and for layers
     os.environ.pop("TRITON_INTERPRET", None)  # which Triton reads as it is imported

@@ -48,6 +48,7 @@ from refnet.emulator.native.values import (
 SOURCES = {
     str(file): file.read_text(encoding="utf-8")
     for file in sorted(Path(__file__).parents[1].rglob("*.py"))
+    if "frontends" not in file.relative_to(Path(__file__).parents[1]).parts  # which have none
 }
 
 _OPERATORS: dict[type, Callable[..., Any]] = {

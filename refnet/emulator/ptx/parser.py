@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -63,7 +63,12 @@ def no_such_kernel(name: str | None, known: list[str]) -> LoadError:
     return LoadError(f"{problem}; the kernels are {listed}" if known else "the text has no kernel")
 
 
-def link(modules: list[Module], kernel: Function, listing: str | None = None) -> Program:
+def link(
+    modules: list[Module],
+    kernel: Function,
+    listing: str | None = None,
+    first_variables: Iterable[str] = (),
+) -> Program:
     """`listing` names the PTX's own text, which messages quote if the source is not at hand."""
     program = Program(kernel.name)
     bounds = {
@@ -76,6 +81,7 @@ def link(modules: list[Module], kernel: Function, listing: str | None = None) ->
         program.required_block = (*bounds["reqntid"], 1, 1)[:3]
 
     linker = Linker(program, modules)
+    linker.add_first(first_variables)
     check_calls(kernel, linker)
     names: ChainMap[str, _Meaning] = ChainMap()
     for declared in kernel.parameters:

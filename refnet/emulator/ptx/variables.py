@@ -3,6 +3,8 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -35,6 +37,15 @@ class Linker:
     def module_variable(self, name: str, module: Module) -> str | None:
         found, owner = self.find(name, module)
         return self.add(found, owner, found.space) if isinstance(found, Declaration) else None
+
+    def add_first(self, names: Iterable[str]) -> None:
+        """Kernels that begin with the same variables agree on their addresses, and may share them.
+
+        One that holds the address of a function stays zero. Only a call through it is refused.
+        """
+        for name in names:
+            with suppress(LoadError):
+                self.module_variable(name, self._modules[0])
 
     def call_parameter(self, declared: Declaration, depth: int) -> str:
         """Arguments and results pass through local memory, which calls at one depth share."""

@@ -31,16 +31,21 @@ def check_registers(
     if needs is None or (needed := _allocated(needs.registers, threads)) <= MAX_REGISTERS:
         return
     registers = needs.registers
-    most_threads = _round_down(MAX_REGISTERS // round_up(registers, REGISTER_UNIT), THREAD_UNIT)
     most_registers = _round_down(MAX_REGISTERS // round_up(threads, THREAD_UNIT), REGISTER_UNIT)
     raise KernelError(
         f"a block of {threads} threads with {registers} registers each takes {needed:,} registers "
         f"as {arch} allocates them, which is over the limit of {MAX_REGISTERS:,}. A GPU "
         'refuses it with "too many resources requested for launch". '
-        f"Launch at most {most_threads} threads in a block, or hold the kernel to {most_registers} "
-        f"registers: with __launch_bounds__({threads}) in CUDA C++, max_registers={most_registers} "
-        f"in Numba, maxnreg={most_registers} in Triton, or .maxnreg {most_registers} in PTX"
+        f"Launch at most {most_threads(registers)} threads in a block, or hold the kernel to "
+        f"{most_registers} registers: with __launch_bounds__({threads}) in CUDA C++, "
+        f"max_registers={most_registers} in Numba, maxnreg={most_registers} in Triton, or "
+        f".maxnreg {most_registers} in PTX"
     )
+
+
+def most_threads(registers: int) -> int:
+    """In a block, if each needs so many registers."""
+    return _round_down(MAX_REGISTERS // round_up(max(registers, 1), REGISTER_UNIT), THREAD_UNIT)
 
 
 def _allocated(registers_per_thread: int, threads: int) -> int:

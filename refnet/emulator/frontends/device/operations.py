@@ -106,7 +106,7 @@ def fill(target: np.ndarray, byte: int, stream: Stream, is_async: bool) -> None:
 def _kind_of(array: np.ndarray) -> Kind | None:
     """None is for the host's ordinary memory, which is called pageable."""
     allocation = memory.holding(array.ctypes.data)
-    return allocation and allocation.kind
+    return allocation.kind if allocation else None
 
 
 def _store(target: np.ndarray, values: np.ndarray | int, written: np.ndarray | None) -> None:
@@ -127,9 +127,8 @@ class DeviceMemory(Memory):
 
     def add_other_arrays(self) -> None:
         for allocation in memory.living()[: max(MAX_ARRAYS - len(self.arguments), 0)]:
-            self.add_allocation(
-                allocation.name or f"an array in {allocation.kind.value}", allocation
-            )
+            name = allocation.name or f"an array in {allocation.kind.value}"
+            self.add_allocation(name, allocation)
         super().add_other_arrays()
 
 

@@ -70,10 +70,10 @@ def find_race(
                 start, end = (address - allocation.data.ctypes.data for address in overlap)
                 error = KernelError(
                     f"{work.place}: {work.name} in {work.stream.name} {access.verb.name.lower()} "
-                    f"bytes {start} to {end - 1} of {name or allocation} in a race with {earlier.name} in "
-                    f"{stream.name}, which {_PAST[earlier_access.verb]} them at {earlier.place}. "
-                    "Record an event in the one stream and have the other wait for it, or "
-                    "synchronize between the two"
+                    f"bytes {start} to {end - 1} of {name or allocation} in a race with "
+                    f"{earlier.name} in {stream.name}, which {_PAST[earlier_access.verb]} them at "
+                    f"{earlier.place}. Record an event in the one stream and have the other wait "
+                    "for it, or synchronize between the two"
                 )
                 return error, earlier
     return None

@@ -75,14 +75,7 @@ DEFAULT = Stream("the default stream", is_blocking=True, handle=0)
 _busy: set[Stream] = set()  # those with work that the host has not waited for
 _streams: dict[int, Stream] = {0: DEFAULT, LEGACY_HANDLE: DEFAULT}
 _events: dict[int, Event] = {}
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.stream = Stream("a thread's default stream", True, PER_THREAD_HANDLE)
-
-
-_per_thread = _PerThread()
+_per_thread: dict[int, Stream] = {}  # by the thread, which may be one that C++ has started
 
 
 def new_stream(is_blocking: bool) -> Stream:
@@ -99,7 +92,10 @@ def new_event() -> Event:
 
 
 def stream_of(handle: int) -> Stream | None:
-    return _per_thread.stream if handle == PER_THREAD_HANDLE else _streams.get(handle)
+    if handle == PER_THREAD_HANDLE:
+        new = Stream("a thread's default stream", is_blocking=True, handle=handle)
+        return _per_thread.setdefault(threading.get_native_id(), new)
+    return _streams.get(handle)
 
 
 def event_of(handle: int) -> Event | None:

@@ -155,7 +155,7 @@ class Driver:
         return address
 
     def cuMemFree(self, address: Any) -> None:
-        """On a GPU this waits for the device. No program can count on that, as Numba puts it off."""
+        """On a GPU this waits for the device. Numba defers it, so no program can count on that."""
         if allocation := memory.find(int(address)):
             memory.free(allocation)
 

@@ -56,8 +56,7 @@ def ranges_in(region: Any) -> Iterator[tuple[Verb, np.ndarray]]:
     for verb in Verb if region.touched else ():
         touched = Touched.at(region.touched + verb * size_of(Touched))
         if touched.marks and (size := touched.end - touched.start) > 0:
-            marks = np.frombuffer(
-                (ctypes.c_bool * size).from_address(touched.marks + touched.start), bool
-            )
+            buffer = (ctypes.c_bool * size).from_address(touched.marks + touched.start)
+            marks = np.frombuffer(buffer, bool)
             edges = np.concatenate([[0], np.flatnonzero(marks[1:] != marks[:-1]) + 1, [size]])
             yield verb, region.data + touched.start + edges.reshape(-1, 2)

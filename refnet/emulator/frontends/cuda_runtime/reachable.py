@@ -1,0 +1,86 @@
+"""The memory that a launch from C++ can reach. Its pointers go to the kernel as they are."""
+
+import struct
+from weakref import WeakSet
+
+from refnet.emulator.frontends.c_arguments import CParameter
+from refnet.emulator.frontends.cuda_runtime.state import HEAP_SIZE, process
+from refnet.emulator.frontends.device import memory
+from refnet.emulator.frontends.device.memory import Allocation
+from refnet.emulator.frontends.device.operations import DeviceMemory
+from refnet.emulator.runtime.memory import FROM_MALLOC
+
+NEAR = 2**12  # bytes. A stray access this close to an array is taken to be meant for it.
+
+
+class Reachable(DeviceMemory):
+    """Any word of an argument may be a pointer. If it only looks like one, no harm is done."""
+
+    _heap: WeakSet[Allocation] = WeakSet()  # what kernels have from malloc, which outlasts them
+    _heap_bytes = 0
+
+    def __init__(self, parameters: list[CParameter], values: list[bytes]) -> None:
+        super().__init__()
+        self._pointers: dict[int, str] = {}  # the names of arguments, by their values
+        users: dict[Allocation, list[tuple[CParameter, int]]] = {}
+        for parameter, value in zip(parameters, values, strict=True):
+            for (word,) in struct.iter_unpack("Q", value[: len(value) // 8 * 8]):
+                if parameter.is_pointer:
+                    self._pointers.setdefault(word, repr(parameter.name))
+                if (allocation := memory.find(word)) and not allocation.freed_at:
+                    users.setdefault(allocation, []).append((parameter, word))
+        for allocation, pairs in users.items():
+            pointee = pairs[0][0].pointee
+            itemsize = 0 if pointee is None else pointee.itemsize * pairs[0][0].vector_length
+            self.add_allocation(_name_of(allocation, pairs), allocation, itemsize)
+
+    def explain(self, address: int) -> str:
+        if 0 <= address < 2**16:
+            return super().explain(address)
+        if (allocation := memory.find(address)) and allocation.freed_at:
+            return f"in {allocation}, which was freed at {allocation.freed_at}"
+        for region in self.arguments:  # PyTorch's tensors have no margins.
+            record = region.record
+            if -NEAR <= (offset := address - record.host_address) < record.size + NEAR:
+                itemsize = record.itemsize or 1
+                unit = "element" if record.itemsize else "byte"
+                return (
+                    f"out of bounds: {unit} {offset // itemsize} of {region.name}, "
+                    f"which has {record.size // itemsize}"
+                )
+        start = max((pointer for pointer in self._pointers if pointer <= address), default=0)
+        if start and address - start < memory.MARGIN and not memory.find(start):
+            return (
+                f"through {self._pointers[start]}, which is a host pointer. A kernel needs memory "
+                "from cudaMalloc, cudaMallocManaged or cudaMallocHost, or a tensor on the GPU"
+            )
+        return "which belongs to no allocation. It may be a host pointer, or far out of bounds"
+
+    def malloc(self, size: int) -> int:
+        if Reachable._heap_bytes + size > process.limits[HEAP_SIZE]:
+            return 0
+        allocation = memory.allocate(max(size, 1), isolated=True)
+        allocation.name = FROM_MALLOC
+        self._heap.add(allocation)
+        Reachable._heap_bytes += allocation.size
+        self.add_allocation(FROM_MALLOC, allocation)
+        return allocation.address
+
+    def free(self, address: int) -> bool:
+        allocation = memory.find(address)
+        if allocation is None or allocation not in self._heap or allocation.address != address:
+            return False
+        self._heap.remove(allocation)
+        Reachable._heap_bytes -= allocation.size
+        for region in self.arguments:
+            if region.record.host_address == address:
+                region.clear()
+        memory.free(allocation)
+        return True
+
+
+def _name_of(allocation: Allocation, users: list[tuple[CParameter, int]]) -> str:
+    """Messages count elements from the allocation's start, where an argument may not point."""
+    names = " and ".join(dict.fromkeys(repr(parameter.name) for parameter, _ in users))
+    is_whole = all(p.is_pointer and word == allocation.address for p, word in users)
+    return names if is_whole else f"the allocation behind {names}"
