@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from refnet._util.dtypes import as_dtype
 from refnet.compiler.availability import why_no_nvidia_compiler
+from refnet.compiler.cuda_cpp.nvcc import why_no_nvcc
 from refnet.emulator import sanitize
 
 settings.register_profile(
@@ -43,7 +44,9 @@ def pytest_collection_modifyitems(config, items):
     `dtype=["float32"]` it keeps the runs in which that parameter has one of those values.
     `@pytest.mark.exhaustive` does the same with REFNET_EXHAUSTIVE=1, which CI has no time for.
     """
-    cannot_run = "nvidia" if why_no_nvidia_compiler() else "base"
+    cannot_run = ["nvidia" if why_no_nvidia_compiler() else "base"]
+    if why_no_nvcc() and not os.environ.get("REFNET_REQUIRE_PEERS"):
+        cannot_run.append("nvcc")
 
     def is_asked_for(item, level):
         mark = item.get_closest_marker(level)
@@ -54,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_kept(item):
         asked_for = is_asked_for(item, "thorough") and is_asked_for(item, "exhaustive")
-        return asked_for and not item.get_closest_marker(cannot_run)
+        return asked_for and not any(map(item.get_closest_marker, cannot_run))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)

@@ -24,9 +24,7 @@ PACKAGE = Path(refnet.__file__).parent
 def run(
     program: Annotated[
         list[str],
-        typer.Argument(
-            help="A Python script, or the sources of a CUDA C++ program; then its arguments."
-        ),
+        typer.Argument(help="A Python script or the sources of a C++ program, then its arguments."),
     ],
     module: Annotated[
         bool, typer.Option("-m", help="The program is a module, such as pytest.")

@@ -1,7 +1,6 @@
 """The memory that a launch from C++ can reach. Its pointers go to the kernel as they are."""
 
 import struct
-from weakref import WeakSet
 
 from refnet.emulator.frontends.c_arguments import CParameter
 from refnet.emulator.frontends.cuda_runtime.state import HEAP_SIZE, process
@@ -15,9 +14,6 @@ NEAR = 2**12  # bytes. A stray access this close to an array is taken to be mean
 
 class Reachable(DeviceMemory):
     """Any word of an argument may be a pointer. If it only looks like one, no harm is done."""
-
-    _heap: WeakSet[Allocation] = WeakSet()  # what kernels have from malloc, which outlasts them
-    _heap_bytes = 0
 
     def __init__(self, parameters: list[CParameter], values: list[bytes]) -> None:
         super().__init__()
@@ -57,21 +53,22 @@ class Reachable(DeviceMemory):
         return "which belongs to no allocation. It may be a host pointer, or far out of bounds"
 
     def malloc(self, size: int) -> int:
-        if Reachable._heap_bytes + size > process.limits[HEAP_SIZE]:
+        """As on a GPU, the memory outlasts the launch."""
+        if process.heap_bytes + size > process.limits[HEAP_SIZE]:
             return 0
         allocation = memory.allocate(max(size, 1), isolated=True)
         allocation.name = FROM_MALLOC
-        self._heap.add(allocation)
-        Reachable._heap_bytes += allocation.size
+        process.heap_bytes += allocation.size
         self.add_allocation(FROM_MALLOC, allocation)
         return allocation.address
 
     def free(self, address: int) -> bool:
         allocation = memory.find(address)
-        if allocation is None or allocation not in self._heap or allocation.address != address:
+        if allocation is None or allocation.freed_at or allocation.address != address:
             return False
-        self._heap.remove(allocation)
-        Reachable._heap_bytes -= allocation.size
+        if allocation.name != FROM_MALLOC:
+            return False
+        process.heap_bytes -= allocation.size
         for region in self.arguments:
             if region.record.host_address == address:
                 region.clear()

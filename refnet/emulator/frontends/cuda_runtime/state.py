@@ -11,19 +11,15 @@ from refnet.emulator.runtime.launch import Options
 from refnet.emulator.runtime.memory import HEAP_BYTES
 
 STACK_SIZE, PRINTF_BUFFER_SIZE, HEAP_SIZE = range(3)  # CUDA's enum cudaLimit
+DEFAULT_LIMITS = {STACK_SIZE: 2**10, PRINTF_BUFFER_SIZE: 2**20, HEAP_SIZE: HEAP_BYTES}
 
 
 @dataclass
 class Process:
     options: Options = field(init=False)  # which `install` sets
     is_program: bool = False  # a whole program in C++, and not an extension that Python calls
-    limits: dict[int, int] = field(
-        default_factory=lambda: {
-            STACK_SIZE: 2**10,
-            PRINTF_BUFFER_SIZE: 2**20,
-            HEAP_SIZE: HEAP_BYTES,
-        }
-    )
+    limits: dict[int, int] = field(default_factory=DEFAULT_LIMITS.copy)
+    heap_bytes: int = 0  # that kernels have from malloc
     # What kernels have printed, each with the stream and the time at which it can be shown.
     printed: list[tuple[Stream, int, str]] = field(default_factory=list)
 
