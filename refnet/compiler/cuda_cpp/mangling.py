@@ -3,9 +3,39 @@
 A symbol spells each name with its length in front: `_Z6reducePfi` is `reduce(float*, int)`.
 """
 
+import contextlib
+import ctypes
+import math
 import re
+from collections import Counter
+from functools import cache
 
 _LENGTH = re.compile(r"L?(\d{1,4})")
+_MAX_GROWTH = 10**6
+
+
+def demangled(symbol: str) -> str:
+    """Such as `void reduce<256u>(float*, int)`, or the symbol itself if it cannot be read."""
+    # S0_ and T0_ repeat earlier parts, which may hold repeats, so the text can grow exponentially.
+    repeats = Counter(re.findall(r"[ST][0-9A-Z]{0,2}_", symbol))
+    growth = math.prod(count + 1 for count in repeats.values())
+    if not symbol.startswith("_Z") or growth > _MAX_GROWTH or not (library := _cpp_runtime()):
+        return symbol
+    if not (address := library.__cxa_demangle(symbol.encode(), None, None, None)):
+        return symbol
+    text = ctypes.string_at(address).decode(errors="replace")
+    library.free(ctypes.c_void_p(address))
+    return text
+
+
+@cache
+def _cpp_runtime() -> ctypes.CDLL | None:
+    for name in ("libstdc++.so.6", "libc++abi.dylib"):
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(name)
+            library.__cxa_demangle.restype = ctypes.c_void_p
+            return library
+    return None
 
 
 def qualified_name(symbol: str) -> str:

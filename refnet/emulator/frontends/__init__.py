@@ -4,6 +4,7 @@ numba_kernels.py    Numba, with numba_arguments.py
 triton_kernels.py   Triton
 cuda_kernels.py     CUDA C++, which is compiled and then launched as PTX is
 ptx_kernels.py      PTX from any compiler, with c_arguments.py
+cpp_signatures.py   the names and types that C++ gave a kernel, from its PTX
 host_arrays.py      other libraries' arrays as NumPy's
 titles.py           what the profiler's tables call a kernel
 installation.py     putting the emulator in a GPU's place, for an unchanged program

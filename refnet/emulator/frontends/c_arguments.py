@@ -1,6 +1,7 @@
 """Python values as the bytes of a C function's parameters: pointers, numbers and structs."""
 
 import ctypes
+import re
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from refnet.emulator.frontends.host_arrays import host_array
+from refnet.emulator.ptx.program import Parameter
 from refnet.emulator.runtime.memory import Memory
 
 _POINTER = np.dtype(np.uint64)
@@ -25,7 +27,36 @@ class CParameter(NamedTuple):
     vector_length: int = 1  # 4 for a float4*, whose pointee is float32
     integer: np.dtype | None = None  # the type that an integer is passed as, if it takes one
     real: np.dtype | None = None  # the type that a float is passed as, if it takes one
-    any_sign: bool = False  # for PTX, which declares a signed int as unsigned too
+    is_lenient: bool = False  # for PTX, which declares a signed int as unsigned, for example
+
+
+def as_declared(parameter: Parameter) -> CParameter:
+    """All that PTX itself says of a parameter."""
+    name, size, type_name = parameter
+    name = re.sub(r".*_param_(\d+)$", r"parameter \1", name)
+    kind, is_scalar = type_name[0], type_name[1:] == str(8 * size)
+    if not is_scalar:
+        return CParameter(name, size, is_lenient=True)
+    return CParameter(
+        name,
+        size,
+        is_pointer=size == 8 and kind != "f",
+        integer=None if kind == "f" else np.dtype(f"u{size}"),
+        real=np.dtype(f"f{size}") if kind in "fb" and size > 1 else None,
+        is_lenient=True,
+    )
+
+
+def typed(
+    parameter: CParameter, dtype: np.dtype | None, is_pointer: bool = False, length: int = 1
+) -> CParameter:
+    """The parameter as a number or a pointer of that type. None stands for void or a struct."""
+    name, size = parameter.name, parameter.size
+    if is_pointer:
+        return CParameter(name, size, is_pointer=True, pointee=dtype, vector_length=length)
+    if dtype is not None and dtype.kind in "biu":
+        return CParameter(name, size, integer=dtype)
+    return CParameter(name, size, real=dtype)
 
 
 def marshal(parameter: CParameter, value: Any, memory: Memory) -> bytes:
@@ -108,7 +139,7 @@ def _numbers_in(dtype: np.dtype) -> list[np.dtype]:
 
 def _integer(parameter: CParameter, value: int, dtype: np.dtype) -> bytes:
     bits = 8 * dtype.itemsize
-    low = -(2 ** (bits - 1)) if dtype.kind == "i" or parameter.any_sign else 0
+    low = -(2 ** (bits - 1)) if dtype.kind == "i" or parameter.is_lenient else 0
     high = 2 ** {"b": 1, "i": bits - 1, "u": bits}[dtype.kind] - 1
     if not low <= value <= high:
         raise ValueError(f"argument {parameter.name!r} is {value}; expected {low} to {high}")

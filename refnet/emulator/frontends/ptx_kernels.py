@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +17,9 @@ from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.mangling import function_name, variable_name
 from refnet.compiler.numba import linking
 from refnet.emulator.errors import KernelError, LoadError
-from refnet.emulator.frontends.c_arguments import CParameter, marshal
+from refnet.emulator.frontends.c_arguments import CParameter, as_declared, marshal
 from refnet.emulator.ptx.parser import find_kernel, kernels_of, link
-from refnet.emulator.ptx.program import Parameter, Program
+from refnet.emulator.ptx.program import Program
 from refnet.emulator.ptx.source_lines import quote, register_text
 from refnet.emulator.ptx.syntax import MAX_CHARACTERS, read_module
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
@@ -71,7 +70,7 @@ def load_ptx(text: str | os.PathLike[str], name: str | None = None) -> LoadedKer
     target, arch = modules[0].target or 0, architecture()
     if not runs_on(target, arch):
         arch = next((a for a in ARCHITECTURES.values() if runs_on(target, a)), arch)
-    parameters = list(map(_as_declared, program.parameters))
+    parameters = list(map(as_declared, program.parameters))
     compiled = compiled_kernel(ptx, program, function_name(program.name), compiler=None)
     return LoadedKernel(ptx, compiled, parameters, arch, target)
 
@@ -107,22 +106,6 @@ def compiled_kernel(ptx: str, program: Program, name: str, compiler: str | None)
 def _source_name(symbol: str) -> str:
     """Strings, a function's local arrays and the parameters of calls have made-up names."""
     return "" if "$" in symbol or symbol.startswith("__") else variable_name(symbol)
-
-
-def _as_declared(parameter: Parameter) -> CParameter:
-    name, size, type_name = parameter
-    name = re.sub(r".*_param_(\d+)$", r"parameter \1", name)
-    kind, is_scalar = type_name[0], type_name[1:] == str(8 * size)
-    if not is_scalar:
-        return CParameter(name, size)
-    return CParameter(
-        name,
-        size,
-        is_pointer=size == 8 and kind != "f",
-        integer=None if kind == "f" else np.dtype(f"u{size}"),
-        real=np.dtype(f"f{size}") if kind in "fb" and size > 1 else None,
-        any_sign=True,
-    )
 
 
 def runs_on(target: int, arch: Architecture) -> bool:

@@ -49,11 +49,22 @@ def is_the_compilers(file: str) -> bool:
 
 
 def code_of(line: Line) -> str:
+    return linecache.getline(*line).strip() if _is_readable(line.file) else ""
+
+
+def text_of(file: str) -> str:
+    """The whole of a source as it is now, or nothing if it is not at hand."""
+    if not _is_readable(file):
+        return ""
+    linecache.checkcache(file)
+    return "\n".join(line.rstrip("\n") for line in linecache.getlines(file))
+
+
+def _is_readable(file: str) -> bool:
     """PTX from anywhere may name any path, so only an ordinary file of modest size is read."""
-    is_readable = line.file in linecache.cache or (
-        os.path.isfile(line.file) and os.path.getsize(line.file) <= MAX_QUOTED_FILE_BYTES
+    return file in linecache.cache or (
+        os.path.isfile(file) and os.path.getsize(file) <= MAX_QUOTED_FILE_BYTES
     )
-    return linecache.getline(*line).strip() if is_readable else ""
 
 
 def quote(text: str) -> str:
