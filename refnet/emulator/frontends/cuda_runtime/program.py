@@ -46,7 +46,7 @@ def run(sources: list[str], flags: list[str], arguments: list[str]) -> NoReturn:
         main = ctypes.CDLL(path).main
     except OSError as error:
         _stop(CompileError(f"the program does not link: {str(error).removeprefix(f'{path}: ')}"))
-    words = [*map(os.fsencode, (Path(sources[0]).with_suffix(""), *arguments))]
+    words = [*map(os.fsencode, [os.path.splitext(sources[0])[0], *arguments])]
     buffers = list(map(ctypes.create_string_buffer, words))  # A program may change its arguments.
     argv = (ctypes.c_void_p * (len(words) + 1))(*map(ctypes.addressof, buffers))
     libc.exit(main(len(words), argv, ctypes.c_void_p.in_dll(libc, "environ")))
