@@ -63,7 +63,8 @@ class Candidate:
         A hook of the user's replaces the default one, which is written out here since Triton's own
         takes only PyTorch's tensors.
         """
-        tuner, arguments, saved = self.autotuner, self.arguments, []
+        tuner, arguments = self.autotuner, self.arguments
+        saved: list[tuple[Any, Any]] = []
 
         def arrays(names: list[str]) -> list[Any]:
             pointers = (driver.active.pointer(name, arguments[name]) for name in names)

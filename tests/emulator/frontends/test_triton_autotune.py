@@ -169,6 +169,7 @@ def test_a_sampled_launch_runs_once(runs):
     assert (counts.launches, counts.arrays["x"].bytes_read, len(runs)) == (1, 4 * 96, 1)
 
 
+@pytest.mark.thorough
 def test_a_descriptor_gets_its_block_shape_from_the_configs_hook():
     @triton.jit
     def double(source, target, n, BLOCK: tl.constexpr):
