@@ -53,7 +53,7 @@ class NamedRegion:
 
     def clear(self) -> None:
         self.name, self.record.size, self.record.touched = "an allocation that was freed", 0, 0
-        self.owners, self.allocation = (), None
+        self.owners, self.allocation = (), np.empty(0, np.uint8)
 
 
 class Memory:

@@ -82,6 +82,7 @@ def test_memory_that_the_host_shares(make):
     x = make(2, np.float32)
     x[:] = 3
     square_and_add[1, 2](x, 1)
+    cuda.synchronize()
     assert x.tolist() == [10, 10]
 
 
@@ -89,6 +90,7 @@ def test_a_mapped_array_is_the_hosts_own_until_the_block_ends():
     x = np.float32([3])
     with cuda.mapped(x) as mapped:
         square_and_add[1, 1](mapped, 0)
+        cuda.synchronize()
         assert x.tolist() == [9]
 
 

@@ -11,6 +11,7 @@ from refnet.compiler.availability import why_no_nvidia_compiler
 from tests.helpers import ROOT, command, python
 
 PROGRAM = Path(__file__).with_name("numba_program.py")
+STREAMS = PROGRAM.with_name("streams_program.py")
 
 
 def refnet_run(*args, **environment):
@@ -24,9 +25,9 @@ def script(folder, source, name="program.py"):
 
 @pytest.mark.thorough
 def test_a_projects_gpu_tests_pass():
-    result = refnet_run("-m", "pytest", "--noconftest", "-q", PROGRAM)
+    result = refnet_run("-m", "pytest", "--noconftest", "-q", PROGRAM, STREAMS)
     assert result.returncode == 0, result.stdout + result.stderr
-    expected = "24 passed, 3 skipped" if why_no_nvidia_compiler() else "26 passed, 1 skipped"
+    expected = "40 passed, 3 skipped" if why_no_nvidia_compiler() else "42 passed, 1 skipped"
     assert expected in result.stdout
     assert "on the emulator of sm_80, not on a GPU" in result.stderr
 

@@ -1,5 +1,6 @@
 """Raising an error from a function that C has called, through which no exception can pass."""
 
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,24 +13,30 @@ _callbacks: set[CodeType] = set()
 
 
 def called_from_c(function: F) -> F:
-    """Mark a function, so that no error is raised in it or in anything that it calls."""
+    """Mark a function, so that errors are raised beyond it."""
     _callbacks.add(function.__code__)
     return function
 
 
 def _raise_in_python(error: BaseException) -> None:
-    """Raise the error at this thread's next call or return, once C has gone back to Python.
+    """Raise the error in the code that called C, as soon as C has gone back to it.
 
-    Python calls a profile function at each of those. If the function raises, Python removes it and
-    lets the error go on from there.
+    Python calls a frame's trace function before each of its instructions, as a debugger needs. If
+    that function raises, Python stops tracing, and the error goes on from the traced line.
     """
 
     def raise_it(frame: FrameType, event: str, argument: object) -> None:
-        if not any(outer.f_code in _callbacks for outer, _ in traceback.walk_stack(frame)):
-            raise error.with_traceback(None)
+        frame.f_trace_opcodes = False
+        raise error.with_traceback(None)
 
-    if getattr(sys.getprofile(), "__code__", None) is not raise_it.__code__:  # The first one wins.
-        sys.setprofile(raise_it)
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(frame for frame in stack if frame.f_code in _callbacks).f_back
+    if caller is None:  # The thread was started from C.
+        traceback.print_exception(error)
+        os._exit(1)
+    if getattr(caller.f_trace, "__code__", None) is not raise_it.__code__:  # The first one wins.
+        caller.f_trace_opcodes, caller.f_trace = True, raise_it
+        sys.settrace(lambda *event: None)  # which turns tracing on, but for no new frame
 
 
 # A program in C++ has no Python to go back to, and sets a function that ends the process.

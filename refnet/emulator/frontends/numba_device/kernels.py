@@ -55,11 +55,11 @@ def _launch(overload: Any, args: tuple[Any, ...], configuration: Any, options: O
     for extension in reversed(overload.extensions):
         prepare = partial(extension.prepare_args, stream=configuration[2], retr=afterwards)
         arguments = [prepare(*argument) for argument in arguments]
-    memory, stream = operations.DeviceMemory(), configuration[2]
+    memory, handle = operations.DeviceMemory(), _handle_of(configuration[2])
     if has_numba_cuda():
         _share_globals(overload, kernel, memory)
-    with operations.launching(kernel.compiled.name, stream_of(_handle_of(stream)), memory):
-        to_array = partial(_on_device, afterwards, stream)
+    with operations.launching(kernel.compiled.name, stream_of(handle), memory):
+        to_array = partial(_on_device, afterwards, configuration[2] if handle else 0)
         kernel.run(configuration, arguments, to_array, memory, options)
     for action in afterwards:
         action()
