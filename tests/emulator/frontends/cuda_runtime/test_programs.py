@@ -66,7 +66,7 @@ def test_a_program_is_stopped_with_one_line(choice, status, words):
 @pytest.mark.thorough
 def test_a_profile_follows_the_programs_output():
     output = run("correct", options=["--profile"]).stdout
-    assert re.search(r"from the device\n3\n.*add<int>.*A100", output, re.DOTALL)
+    assert re.search(r"from the device\n3\n.*correct.cu:18.*A100.*add<int>", output, re.DOTALL)
 
 
 @pytest.mark.nvcc
