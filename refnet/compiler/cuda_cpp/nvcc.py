@@ -14,10 +14,10 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from tempfile import TemporaryDirectory
 
 from refnet.compiler.architectures import Architecture, Resources
+from refnet.compiler.assembler_log import resources_in
 from refnet.compiler.availability import has_nvvm
 from refnet.compiler.cuda_cpp.nvrtc import HEADERS, CompileError
 from refnet.compiler.disk_cache import cached
-from refnet.compiler.numba.linking import resources_in
 
 SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from refnet.compiler.architectures import Resources
+from refnet.compiler.assembler_log import largest, resources_in
 from refnet.compiler.availability import has_nvvm, require_nvidia_compiler
 from refnet.compiler.cuda_cpp.nvrtc import compile_source
 from refnet.compiler.numba.array_names import with_array_names
@@ -93,14 +94,9 @@ def _lines_about(kernel: str, log: str) -> str:
     return own_lines[0] if own_lines else log
 
 
-def resources_in(log: str) -> Resources:
-    figures = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem")
-    return Resources(*(_largest(figure, log) for figure in figures))
-
-
 def constant_bytes(library: Library, cc: tuple[int, int]) -> int:
     """Constant arrays are in bank 3 of constant memory. Bank 0 holds the kernel's parameters."""
-    return _largest(r"(\d+) bytes cmem\[3\]", _build_log(library, cc))
+    return largest(r"(\d+) bytes cmem\[3\]", _build_log(library, cc))
 
 
 def _build_log(library: Library, cc: tuple[int, int]) -> str:
@@ -116,10 +112,6 @@ def _assemble(
     """Build machine code for the sake of the log, which says what each kernel needs."""
     limit = [f"-maxrregcount={max_registers}"] if max_registers else []
     return _link(ltoir, ptx, cc, "-Xptxas=-v", "-verbose", "-no-cache", *limit).log
-
-
-def _largest(pattern: str, log: str) -> int:
-    return max(map(int, re.findall(pattern, log)), default=0)
 
 
 def _run_nvvm(library: Library, modules: list[str], cc: tuple[int, int], **options: Any) -> bytes:
