@@ -142,7 +142,8 @@ def _run_and_list_findings(
         found = Findings()
         for identity, message in map(json.loads, file.read_text().splitlines()):
             found._add(identity, KernelError(message))
-    typer.echo(f"refnet: {found!r}", err=True)
+    caveat = ", but the program failed" if status and not found else ""
+    typer.echo(f"refnet: {found!r}{caveat}", err=True)
     if status < 0:
         return 128 - status  # as shells report a signal
     return status or int(bool(found))

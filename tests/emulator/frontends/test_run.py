@@ -108,7 +108,8 @@ def test_keep_going_lists_a_fault_once_however_many_processes_have_it(tmp_path):
 @pytest.mark.parametrize("status", [0, 3])
 def test_with_no_finding_keep_going_has_the_programs_status(status, tmp_path):
     result = refnet_run("--keep-going", script(tmp_path, f"raise SystemExit({status})"))
-    assert (result.returncode, result.stderr.splitlines()[-1]) == (status, "refnet: no findings")
+    summary = "refnet: no findings" + ", but the program failed" * bool(status)
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (status, summary)
 
 
 LONG = """
