@@ -111,8 +111,10 @@ def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
         files, digest = json.loads(stored.partition(b"\n")[0])
         return _digest(files) == digest
 
-    # A folder that is given as a relative path depends on where the command is run.
-    key = _key(command, os.getcwd(), _digest([str(source)]))
+    # A folder that is given as a relative path depends on where the command is run. refnet's own
+    # sources use no such folder, so one build of them serves everywhere.
+    is_own = source.is_relative_to(Path(__file__).parents[2])
+    key = _key(command, is_own or os.getcwd(), _digest([str(source)]))
     return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
 
 
@@ -172,6 +174,9 @@ def _run(command: list[str]) -> str:
     missing = re.search(r"fatal error: (\S+): No such file", output)
     if missing and (library := library_of(missing[1])):
         raise CompileError(f"{missing[1]} is a header of {library}, which the emulator lacks")
+    if nested := re.search(r"(?m)^(.+)\((\d+)\): error: kernel launch from __device__", output):
+        place = f"{nested[1]}:{nested[2]}"
+        raise CompileError(f"{place} needs launches from the device, which the emulator lacks")
     raise CompileError(output)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from refnet.compiler.cuda_cpp.mangling import demangled
 from refnet.emulator.errors import LoadError, prefixed
 from refnet.emulator.ptx.addresses import DYNAMIC_SHARED_ADDRESS, narrow_addresses, wide_addresses
 from refnet.emulator.ptx.literals import constant, integer
@@ -105,6 +106,11 @@ class Linker:
             return value.tobytes()
         match = _ADDRESS.fullmatch(item)
         found, owner = self.find(match[2] if match else "", module)
+        if isinstance(found, Function):
+            raise LoadError(
+                f"it uses the address of {quote(demangled(found.name))}, and the emulator "
+                "has no virtual functions or pointers to functions"
+            )
         if not match or not isinstance(found, Declaration):
             raise LoadError(
                 f"the initial value {quote(item)} is no number or address of a variable"

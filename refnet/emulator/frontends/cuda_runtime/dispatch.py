@@ -62,6 +62,8 @@ def _call(symbol: str, words: list[int]) -> int:
     thread().default_stream = PER_THREAD_HANDLE if name != symbol else 0
     if name in NOTHING_TO_DO:
         return 0
+    if name.startswith("__cudaRegisterLinkedBinary"):
+        raise Unsupported("each source's device code has to stand alone. Leave out nvcc's -rdc")
     if name not in CALLS:
         owner = f"{library}, which" if (library := library_of(name)) else "a part of CUDA that"
         raise Unsupported(f"{here()}: {name} is in {owner} the emulator lacks")

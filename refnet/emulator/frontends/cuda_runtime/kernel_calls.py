@@ -130,6 +130,8 @@ def _launch(
         ):
             configuration = grid, block, 0, shared_bytes
             execute(kernel.compiled, configuration, values, reachable, process.options)
+            if kernel.has_system_scope:
+                reachable.leave_open_to_the_host()
     finally:
         if text := printed.getvalue():
             process.printed.append((stream, stream.clock.get(stream, 0), text))

@@ -58,6 +58,11 @@ class Kernel:
     def parameters(self) -> list[CParameter]:
         return parameters_of(self.compiled.program, self.file.module)
 
+    @cached_property
+    def has_system_scope(self) -> bool:
+        """Whether it uses atomicAdd_system, __threadfence_system or the like."""
+        return any("sys" in step.modifiers for step in self.compiled.program.instructions)
+
 
 # The runtime knows each by the address of something that nvcc made for it on the host.
 files: dict[int, ObjectFile] = {}
@@ -71,7 +76,7 @@ def ptx_in(wrapper: int) -> str:
     _, _, header_size, size = struct.unpack("IHHQ", ctypes.string_at(start, 16))
     found = re.search(rb"\.version [^\0]+", ctypes.string_at(start + header_size, size))
     if not found:
-        raise Unsupported("an object file holds no PTX as text. Leave out nvcc's -code and -rdc")
+        raise Unsupported("an object file holds no PTX as text. Leave out nvcc's -code")
     return found[0].decode(errors="replace")
 
 

@@ -16,7 +16,7 @@ from typing import NoReturn
 from refnet._util.tables import without_escapes
 from refnet.compiler.cuda_cpp import nvcc
 from refnet.compiler.cuda_cpp.nvrtc import CompileError
-from refnet.emulator.errors import KernelError
+from refnet.emulator.errors import KernelError, LoadError
 from refnet.emulator.frontends.cuda_runtime import library, state
 from refnet.emulator.frontends.cuda_runtime.errors import Unsupported
 from refnet.emulator.frontends.cuda_runtime.kernel_calls import show_what_kernels_printed
@@ -71,7 +71,8 @@ def _stop(error: BaseException) -> NoReturn:
         print(f"error: {without_escapes(str(error))}", file=sys.stderr, flush=True)
     else:
         traceback.print_exception(error)
-    os._exit(FAULT if isinstance(error, KernelError) else CANNOT_RUN)
+    is_finding = isinstance(error, KernelError) and not isinstance(error, LoadError)
+    os._exit(FAULT if is_finding else CANNOT_RUN)
 
 
 def _finish_output() -> None:

@@ -52,6 +52,14 @@ class Reachable(DeviceMemory):
             )
         return "which belongs to no allocation. It may be a host pointer, or far out of bounds"
 
+    def leave_open_to_the_host(self) -> None:
+        """For a kernel that is written to share pinned or managed memory with a running host."""
+        self.touched = [
+            (name, verb, ranges)
+            for name, verb, ranges in self.touched or ()
+            if (owner := memory.holding(int(ranges[0, 0]))) and owner.kind is memory.Kind.DEVICE
+        ]
+
     def malloc(self, size: int) -> int:
         """As on a GPU, the memory outlasts the launch."""
         if process.heap_bytes + size > process.limits[HEAP_SIZE]:

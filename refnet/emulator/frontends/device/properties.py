@@ -13,7 +13,7 @@ def name() -> str:
 
 
 def attributes() -> dict[str, int]:
-    """By their names in CUDA's driver API. One that only hardware has, such as a clock, is 0."""
+    """By their names in CUDA's driver API. One that only hardware has, such as a cache, is 0."""
     (major, minor), shared_bytes = architecture()
     return {
         "COMPUTE_CAPABILITY_MAJOR": major,
@@ -33,6 +33,7 @@ def attributes() -> dict[str, int]:
         "MAX_THREADS_PER_MULTIPROCESSOR": THREADS_PER_MULTIPROCESSOR,
         "MAX_THREADS_PER_MULTI_PROCESSOR": THREADS_PER_MULTIPROCESSOR,  # in Numba's built-in target
         "MAX_BLOCKS_PER_MULTIPROCESSOR": BLOCKS_PER_MULTIPROCESSOR,
+        "CLOCK_RATE": 10**6,  # in kHz. To a kernel's clock(), an instruction takes a nanosecond.
         "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO": 1,
         "ASYNC_ENGINE_COUNT": 2,
         "GPU_OVERLAP": 1,

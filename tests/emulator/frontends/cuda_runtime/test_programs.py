@@ -53,6 +53,7 @@ def test_every_mistake_is_found_at_its_line():
         ("device pointer", 1, r"main.cpp:19 .* the host uses the device memory from .*main.cpp:16"),
         ("graph", 2, "main.cpp:20 .* cudaGraphCreate is in a part of CUDA that the emulator lacks"),
         ("cublas", 2, "cublasCreate_v2 is in cuBLAS"),
+        ("virtual", 2, "kernel construct: .*Shape::sides.* has no virtual functions"),
     ],
 )
 def test_a_program_is_stopped_with_one_line(choice, status, words):
@@ -87,6 +88,13 @@ def test_a_build_is_kept_until_a_header_or_a_flag_changes(tmp_path, monkeypatch)
     assert build('#define TEXT "<<two>>"', "-DX") == (b"<<two>>", 3)
     with pytest.raises(CompileError, match=r"^cusparse_x\.h is a header of cuSPARSE, which the"):
         build("#include <cusparse_x.h>")
+
+
+@pytest.mark.nvcc
+def test_a_launch_from_the_device_is_refused_in_one_line(tmp_path):
+    (source := tmp_path / "a.cu").write_text("\n__global__ void nest() { nest<<<1, 1>>>(); }")
+    with pytest.raises(CompileError, match=r"^\S+a\.cu:2 needs launches from the device, which"):
+        nvcc.compile_ptx(source, [], architecture())
 
 
 @pytest.mark.parametrize("missing", ["nvcc", "g++"])

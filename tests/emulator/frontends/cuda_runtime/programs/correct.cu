@@ -22,6 +22,7 @@ __global__ void sum(Span x) { atomicAdd(&total, x.data[threadIdx.x % x.size] * w
 __global__ void store(int* x) { stored = x ? x : &total; }
 __global__ void allocate() { stored = (int*)malloc(4), *stored = 77; }
 __global__ void follow(bool frees) { managed = *stored; if (frees) free(stored); }
+__global__ void count(int* x) { atomicAdd_system(x, 1); }
 __global__ void greet() { printf("from the device\n"); }
 __global__ void stage(int* x, int last) {
     extern __shared__ int staged[];
@@ -50,6 +51,9 @@ static void variables_and_pointers(int* x) {
     allocate<<<1, 1>>>(), follow<<<1, 1>>>(true);
     OK(cudaDeviceSynchronize());
     EXPECT(managed == 77);
+    count<<<1, 2>>>(&managed), __sync_fetch_and_add(&managed, 1);  // Atomics need no waiting.
+    OK(cudaDeviceSynchronize());
+    EXPECT(managed == 80);
 }
 
 static void streams(int* x) {
@@ -129,6 +133,9 @@ static void errors_and_properties(int* x) {
     OK(cudaGetDeviceProperties(&device, 0));
     EXPECT(device.major == 8 && device.warpSize == 32 && device.maxThreadsDim[2] == 64);
     EXPECT(device.maxGridSize[1] == 65535 && strstr(device.name, "emulator"));
+    int kilohertz;  // Programs divide by it.
+    OK(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0));
+    EXPECT(kilohertz > 0);
     OK(cudaFuncGetAttributes(&kernel, add<int>));
     EXPECT(kernel.numRegs > 0 && kernel.numRegs < 32 && kernel.maxThreadsPerBlock == 1024);
     OK(cudaPointerGetAttributes(&pointer, x + 1));
@@ -154,3 +161,7 @@ void correct() {
     OK(cudaHostUnregister(ones.data()));
     printf("%d\n", ones[N / 2]);
 }
+
+struct Shape { __device__ virtual int sides() { return 3; } };
+__global__ void construct(Shape* shape) { new (shape) Shape; }
+void virtual_function(void* room) { construct<<<1, 1>>>((Shape*)room); }

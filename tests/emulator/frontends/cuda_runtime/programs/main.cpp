@@ -19,5 +19,6 @@ int main(int argc, char** argv) {
     if (choice == "device pointer") x[1] = 7;
     if (choice == "graph") cudaGraphCreate(&graph, 0);
     if (choice == "cublas") cublasCreate_v2(nullptr);
+    if (choice == "virtual") virtual_function(x);
     return STATUS;
 }

@@ -8,3 +8,4 @@
 
 void correct();
 void mistakes();
+void virtual_function(void* room);
