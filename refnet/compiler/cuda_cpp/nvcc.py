@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -27,7 +27,7 @@ _VARIABLES = (
     *("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH"),
 )
 
-# How the headers and the functions of NVIDIA's other libraries begin.
+# How the headers and the functions of other libraries begin.
 _LIBRARIES = {
     "cublas": "cuBLAS",
     "cudnn": "cuDNN",
@@ -41,11 +41,18 @@ _LIBRARIES = {
     "nvjpeg": "nvJPEG",
     "nvml": "NVML",
     "nvrtc": "NVRTC",
+    **dict.fromkeys(("torch/", "ATen/", "c10/", "pybind11/"), "PyTorch"),
 }
 
 
+class MissingHeaderError(CompileError):
+    def __init__(self, header: str) -> None:
+        super().__init__(f"{header} is a header of {library_of(header)}, which the emulator lacks")
+        self.header = header
+
+
 def library_of(name: str) -> str | None:
-    """The library of NVIDIA's that has a header or a function, if it is not CUDA's runtime."""
+    """The library that has a header or a function, if it is not CUDA's runtime."""
     if re.match("cu[A-Z]", name):
         return "CUDA's driver API"
     return next((title for start, title in _LIBRARIES.items() if name.startswith(start)), None)
@@ -79,17 +86,30 @@ def compile_object(source: Path, flags: Sequence[str], arch: Architecture) -> by
     """An object file for a shared library, with line numbers. It holds its PTX as plain text."""
     host_flags = f"-fPIC,-g1,-idirafter,{HEADERS / 'missing_from_wheels'}"
     own = ["--compile", "-Xfatbin=-compress=false", f"-Xcompiler={host_flags}"]
-    return _compile(source, [*own, *flags], arch)
+    return _compile(source.absolute(), [*own, *flags], arch)
 
 
-def compile_ptx(source: Path, flags: Sequence[str], arch: Architecture) -> str:
-    """The PTX of every kernel that the file defines or instantiates."""
-    own = ["--ptx", "--x=cu", f"-Xcompiler=-idirafter,{HEADERS / 'missing_from_wheels'}"]
-    return _compile(source, [*own, *flags], arch).decode(errors="replace")
+def compile_text(
+    text: bytes, flags: Sequence[str], arch: Architecture, headers: Mapping[str, bytes] = {}
+) -> str:
+    """With --ptx or --preprocess. `headers` are more that the text may include, by their names."""
+    own = ["-Xcompiler", f"-idirafter,{HEADERS / 'missing_from_wheels'}"]
+    source = Path("refnet_source.cu")
+    made = {source.name: text, **headers}
+    try:
+        return _compile(source, [*own, *flags], arch, made).decode(errors="replace")
+    except CompileError as error:  # The last line would name a file that is gone.
+        error.args = (re.sub(r"\s*\d+ errors? detected in the compilation of .*", "", str(error)),)
+        raise
 
 
-def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
-    """A result is kept until the command, a compiler, the source or a header of it changes."""
+def _compile(
+    source: Path, flags: list[str], arch: Architecture, made: Mapping[str, bytes] = {}
+) -> bytes:
+    """A result is kept until the command, a compiler, the source or a header of it changes.
+
+    `made` has files that are written for this command alone, of which the source is then one.
+    """
     if reason := why_no_nvcc():
         raise RuntimeError(reason)
     command = [
@@ -97,14 +117,21 @@ def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
         f"--gpu-architecture=compute_{arch.cc[0]}{arch.cc[1]}",
         *("--generate-line-info", "--extended-lambda", "--expt-relaxed-constexpr"),
         *flags,
-        str(source.absolute()),
     ]
 
     def build() -> bytes:
         with TemporaryDirectory() as folder:
             output, rule = Path(folder, "output"), Path(folder, "dependencies")
-            _run([*command, "-o", str(output), "-MD", "-MF", str(rule)])
+            for name, contents in made.items():
+                Path(folder, "made", name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, "made", name).write_bytes(contents)
+            inputs = [f"-I{folder}/made", f"{folder}/made/{source}"] if made else [str(source)]
+            listing = ["-MD", "-MF", str(rule)]
+            if "--preprocess" in flags:  # nvcc then refuses these, which the host's compiler takes.
+                listing = [f"-Xcompiler={','.join(listing)}"]
+            _run([*command, *inputs, *listing, "-o", str(output)])
             files = _prerequisites(os.fsdecode(rule.read_bytes()))
+            files = [file for file in files if not file.startswith(folder)]
             return json.dumps([files, _digest(files)]).encode() + b"\n" + output.read_bytes()
 
     def is_current(stored: bytes) -> bool:
@@ -112,7 +139,7 @@ def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
         return _digest(files) == digest
 
     # A folder that is given as a relative path depends on where the command is run.
-    key = _key(command, os.getcwd(), _digest([str(source)]))
+    key = _key(command, str(source), made, os.getcwd(), _digest([str(source)]))
     return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
 
 
@@ -170,8 +197,8 @@ def _run(command: list[str]) -> str:
     if not result.returncode:
         return output
     missing = re.search(r"fatal error: (\S+): No such file", output)
-    if missing and (library := library_of(missing[1])):
-        raise CompileError(f"{missing[1]} is a header of {library}, which the emulator lacks")
+    if missing and library_of(missing[1]) and ".." not in missing[1]:
+        raise MissingHeaderError(missing[1])
     raise CompileError(output)
 
 

@@ -3,6 +3,7 @@
 numba_kernels.py    Numba, with numba_arguments.py
 triton_kernels.py   Triton
 cuda_kernels.py     CUDA C++, which is compiled and then launched as PTX is
+host_code.py        such kernels in a file that has host code too
 ptx_kernels.py      PTX from any compiler, with c_arguments.py
 cpp_signatures.py   the names and types that C++ gave a kernel, from its PTX
 host_arrays.py      other libraries' arrays as NumPy's

@@ -59,6 +59,16 @@ def typed(
     return CParameter(name, size, real=dtype)
 
 
+def lenient(known: CParameter, declared: CParameter) -> CParameter:
+    """As in PTX, an address may be an integer or an array, and an integer may have either sign."""
+    if known.real is not None:
+        return known._replace(is_lenient=True)
+    if known.is_lenient:
+        return known
+    pointee, length = known.pointee, known.vector_length
+    return declared._replace(name=known.name, pointee=pointee, vector_length=length, real=None)
+
+
 def marshal(parameter: CParameter, value: Any, memory: Memory) -> bytes:
     name = parameter.name
     if parameter.is_pointer:
@@ -68,6 +78,9 @@ def marshal(parameter: CParameter, value: Any, memory: Memory) -> bytes:
             _check_elements(parameter, array.dtype)
             return _pointer_to(name, array, memory).tobytes()
     is_number = isinstance(value, Real | np.bool_ | ml_dtypes.bfloat16)
+    is_bits = isinstance(value, np.integer) or not is_number
+    if parameter.is_lenient and parameter.size == 2 and parameter.integer is None and is_bits:
+        return _struct(parameter, value, memory)  # PTX declares a __half as a struct.
     if isinstance(value, Integral | np.bool_) and parameter.integer is not None:
         return _integer(parameter, int(value), parameter.integer)
     if is_number and parameter.real is not None:
@@ -92,8 +105,10 @@ def _check_elements(parameter: CParameter, given: np.dtype) -> None:
     declared, length = parameter.pointee, parameter.vector_length
     if declared is None or _fits(declared, given):
         return
-    if length > 1 and _fits_vector(declared, length, given):
+    if (length > 1 or parameter.is_lenient) and _fits_vector(declared, length, given):
         return
+    if parameter.is_lenient and length > 1 and given.itemsize <= declared.itemsize:
+        return  # Kernels move narrower data, such as float16, as float4.
     pointee = f"vectors of {length} {declared}" if length > 1 else declared
     raise TypeError(
         f"argument {parameter.name!r} is an array of {given}, and the kernel takes a pointer "

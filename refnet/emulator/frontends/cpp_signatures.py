@@ -18,7 +18,7 @@ from refnet.emulator.ptx.syntax import Function, Location, Module
 
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 # After __global__ come words such as void, and attributes such as __launch_bounds__(256).
-_KERNEL = re.compile(
+KERNEL = re.compile(
     r"__global__\s(?:\s|(?!__global__)\w++(?!\s*+\()|__\w+\s*+\((?:[^()]|\([^()]*+\))*+\))*+"
     r"(?P<name>\w++)\s*+\((?P<parameters>(?:[^()]|\([^()]*+\))*+)\)"
 )
@@ -84,6 +84,12 @@ def symbols_named(name: str, symbols: Iterable[str]) -> list[str]:
     ]
 
 
+def expression_for(symbol: str) -> str:
+    """C++ that means this kernel alone, even if a function of the host's has the same name."""
+    name, types = _signature(symbol)
+    return f"::{name}" if types is None else f"(void (*)({', '.join(types)})) ::{name}"
+
+
 def parameters_of(program: Program, module: Module) -> list[CParameter]:
     """One whose type cannot be learnt is lenient, and if it has 64 bits may be a pointer."""
     written = _declarations(program, module)
@@ -100,13 +106,9 @@ def parameters_of(program: Program, module: Module) -> list[CParameter]:
     ]
 
 
-def declared_kernels(source: str) -> list[re.Match[str]]:
-    """Each has a `name` and `parameters`. Comments are blanked, so lines keep their numbers."""
-    return list(_KERNEL.finditer(_STRING_OR_COMMENT.sub(_blanked, source)))
-
-
-def _blanked(match: re.Match[str]) -> str:
-    return " " + "\n" * match[0].count("\n")
+def without_comments(source: str) -> str:
+    """Strings go too. Lines keep their numbers."""
+    return _STRING_OR_COMMENT.sub(lambda match: " " + "\n" * match[0].count("\n"), source)
 
 
 def _signature(symbol: str) -> tuple[str, list[str] | None]:
@@ -159,11 +161,11 @@ def _declarations(program: Program, module: Module) -> list[tuple[str, str]]:
     start = next((part for part in kernel.body if isinstance(part, Location)), None)
     if not start or not (line := start.users_line(module.files)):
         return unknown
-    source = text_of(line.file)
-    for match in declared_kernels(source):
+    source = without_comments(text_of(line.file))
+    for match in KERNEL.finditer(source):
         if match["name"] != function_name(program.name):
             continue
-        first = match.string.count("\n", 0, match.start()) + 1
+        first = source.count("\n", 0, match.start()) + 1
         parts = _split(match["parameters"])
         is_here = first <= line.number <= first + match[0].count("\n")
         if is_here and len(parts) == len(unknown) and "#" not in match["parameters"]:

@@ -14,14 +14,20 @@ from numpy.typing import DTypeLike
 from refnet._util.tables import printable
 from refnet.compiler.architectures import ARCHITECTURES, Architecture, architecture
 from refnet.compiler.availability import has_nvvm
-from refnet.compiler.cuda_cpp.mangling import function_name, variable_name
+from refnet.compiler.cuda_cpp.mangling import variable_name
 from refnet.compiler.numba import linking
 from refnet.emulator.errors import KernelError, LoadError
-from refnet.emulator.frontends.c_arguments import CParameter, as_declared, marshal
-from refnet.emulator.ptx.parser import find_kernel, kernels_of, link
+from refnet.emulator.frontends.c_arguments import CParameter, as_declared, lenient, marshal
+from refnet.emulator.frontends.cpp_signatures import (
+    kernel_name,
+    kernel_names,
+    parameters_of,
+    symbols_named,
+)
+from refnet.emulator.ptx.parser import kernels_of, link, no_such_kernel
 from refnet.emulator.ptx.program import Program
 from refnet.emulator.ptx.source_lines import quote, register_text
-from refnet.emulator.ptx.syntax import MAX_CHARACTERS, read_module
+from refnet.emulator.ptx.syntax import MAX_CHARACTERS, Function, read_module
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
 from refnet.emulator.runtime.memory import Memory
 
@@ -57,22 +63,36 @@ class LoadedKernel:
 def load_ptx(text: str | os.PathLike[str], name: str | None = None) -> LoadedKernel:
     """A kernel in PTX, or in a file of it, for `emulate`. The name is optional if there is one.
 
-    The name may be the symbol, or the C++ function's own if no other kernel has it.
+    The name is the symbol, or as C++ writes it, such as "reduce<float, 256>". It may leave out
+    namespaces and template arguments if only one kernel is then meant.
     """
     ptx = read_source("load_ptx", text, ".ptx").decode(errors="replace")
     modules = [read_module(ptx)]
-    symbols = [symbol for symbol in kernels_of(modules) if function_name(symbol) == name]
-    if len(symbols) > 1 and name not in symbols:
-        raise LoadError(f"several kernels have that name; choose from {', '.join(symbols[:20])}")
-    kernel = find_kernel(modules, symbols[0] if len(symbols) == 1 else name)
+    kernel = _find(kernels_of(modules), name)
     program = link(modules, kernel, listing=register_text(ptx))
 
     target, arch = modules[0].target or 0, architecture()
     if not runs_on(target, arch):
         arch = next((a for a in ARCHITECTURES.values() if runs_on(target, a)), arch)
-    parameters = list(map(as_declared, program.parameters))
-    compiled = compiled_kernel(ptx, program, function_name(program.name), compiler=None)
+    declared = map(as_declared, program.parameters)
+    parameters = list(map(lenient, parameters_of(program, modules[0]), declared))
+    compiled = compiled_kernel(ptx, program, kernel_name(program.name), compiler=None)
     return LoadedKernel(ptx, compiled, parameters, arch, target)
+
+
+def _find(kernels: dict[str, Function], name: str | None) -> Function:
+    if not isinstance(name, str | None):
+        raise TypeError(f"load_ptx: the name is {name!r}; expected a string")
+    if name in kernels:
+        return kernels[name]
+    meant = list(kernels) if name is None else symbols_named(name, kernels)
+    if len(meant) == 1:
+        return kernels[meant[0]]
+    names = kernel_names(kernels)
+    if name is None or not meant:
+        raise no_such_kernel(name, list(names.values()))
+    choices = ", ".join(quote(names[symbol]) for symbol in meant[:20])
+    raise LoadError(f"several kernels have that name; choose from {choices}")
 
 
 def read_source(caller: str, source: Any, suffix: str) -> bytes:

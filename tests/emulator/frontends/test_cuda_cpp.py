@@ -143,7 +143,8 @@ def test_a_kernel_in_a_namespace_and_an_overload():
     )
     source = "__global__ void k(int* x) { *x += 2; } __global__ void k(float* x) { *x += 4; }"
     emulate(load_cuda(source, "(void (*)(int*)) k"))[1, 1](x)
-    assert x[0] == 3
+    emulate(load_cuda(source, "k(int*)"))[1, 1](x)
+    assert x[0] == 5
 
 
 def test_macros_with_the_names_that_people_use():

@@ -1,6 +1,7 @@
 // Included before every source that load_cuda compiles.
 
 // nvcc gives every file these, by way of the host's headers. NVRTC does not.
+#ifdef __CUDACC_RTC__
 typedef unsigned int uint;
 typedef unsigned short ushort;
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
@@ -20,6 +21,7 @@ typedef unsigned short ushort;
 #define M_2_SQRTPI 1.12837916709551257390
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
+#endif
 
 // PTX does not tell a pointer from an integer, or a __half from a struct. So the compiler is asked
 // for the types of the kernel's parameters, and leaves its answer in the PTX as a variable.
