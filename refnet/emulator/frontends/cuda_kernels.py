@@ -145,7 +145,7 @@ def _with_nvcc(
     source: _Source, arch: Architecture, ending: bytes, name: str | None
 ) -> tuple[str, str | None]:
     if os.path.isfile(source.file_name):  # Including it lets it find the headers beside it.
-        code = os.fsencode(f'#include "{source.file_name}"')
+        code = os.fsencode(f'#line 1 "load_cuda"\n#include "{source.file_name}"')
     else:
         code = f'#line 1 "{source.file_name}"\n'.encode() + source.code
     if name:  # Taking a template's address instantiates it.

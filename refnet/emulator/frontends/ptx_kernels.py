@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from numpy.typing import DTypeLike
 from refnet._util.tables import printable
 from refnet.compiler.architectures import ARCHITECTURES, Architecture, architecture
 from refnet.compiler.availability import has_nvvm
-from refnet.compiler.cuda_cpp.mangling import variable_name
+from refnet.compiler.cuda_cpp.mangling import demangled, variable_name
 from refnet.compiler.numba import linking
 from refnet.emulator.errors import KernelError, LoadError
 from refnet.emulator.frontends.c_arguments import CParameter, as_declared, lenient, marshal
@@ -128,15 +129,21 @@ def _source_name(symbol: str) -> str:
     return "" if "$" in symbol or symbol.startswith("__") else variable_name(symbol)
 
 
+def _full_name(symbol: str) -> str:
+    """nvcc puts a file's private variables in a namespace whose name changes with each run."""
+    return re.sub(r"_INTERNAL_\w+::", "", demangled(symbol))
+
+
 def runs_on(target: int, arch: Architecture) -> bool:
     return divmod(target, 10) <= arch.cc
 
 
 def launch(kernel: LoadedKernel, options: Options, configuration: Any, *args: Any) -> None:
     if kernel._recompile and options.arch != kernel._arch:
-        variables, kernel = kernel._compiled.variables, kernel._recompile(options.arch)
+        kept = {_full_name(s): data for s, data in kernel._compiled.variables.items()}
+        kernel = kernel._recompile(options.arch)
         own = kernel._compiled.variables
-        own |= {s: variables[s] for s in own if s in variables and _source_name(s)}
+        own |= {s: kept.get(_full_name(s), own[s]) for s in own if _source_name(s)}
     compiled, parameters = kernel._compiled, kernel._parameters
     if len(args) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)

@@ -30,6 +30,8 @@ def test_an_instantiation_that_the_program_never_launches(tmp_path):
     fill.variable("offset", np.float32)[0] = 0.5
     emulate(fill)[1, 32](x, 2)
     assert x.tolist() == [6.5, 6.5]
+    emulate(fill, arch="sm_90")[1, 32](x[1:], 1)  # This compiles it again, and keeps the offset.
+    assert x.tolist() == [6.5, 6.5]
     with pytest.raises(TypeError, match="'x' is an array of float64"):
         emulate(fill)[1, 32](np.zeros(2), 2)
     with pytest.raises(KernelError, match=r"program\.cu:7 `if \(threadIdx.*element 2 of 'x'"):
@@ -108,10 +110,10 @@ LINES = [
     ("typedef struct { cublasHandle_t handle; } Context;", ""),
     ("template <class T> struct Child : decltype(parent(T())) { int y; };", None),
     ("constexpr int twice(int x) { return 2 * x; }", None),
-    ("constexpr auto mode = CUBLAS_DEFAULT_MATH; const int n[] = {1, 2};", " const int n[] = {1, 2};"),
+    ("constexpr auto mode = CUBLAS_OP_N; const int n[] = {1, 2};", " const int n[] = {1, 2};"),
     ('const char* help = "cublas { ; ";', None),
     ("void say() { puts(\"}\"); putchar('}'); }", f"void say() {GUTTED}"),
-    ("auto Timer::now() const -> int { return 1'000; }", f"auto Timer::now() const -> int {GUTTED}"),
+    ("auto T::now() const -> int { return 1'000; }", f"auto T::now() const -> int {GUTTED}"),
     ('} extern "C" { int main() { say(); }', f'}} extern "C" {{ int main() {GUTTED}'),
     ("__attribute__((device)) int kept() { return 1; } }", None),
     ("PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", ""),
