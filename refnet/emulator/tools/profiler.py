@@ -116,7 +116,7 @@ class Profile(Counts):
 
     @property
     def compilers(self) -> list[str]:
-        """What compiled the kernels that were launched: NVVM, LLVM, NVRTC or Triton."""
+        """What compiled the kernels that were launched: NVVM, LLVM, NVRTC, nvcc or Triton."""
         return sorted({kernel.compiler for kernel in self._kernels if kernel.compiler})
 
     def resources(self, cc: tuple[int, int] = (9, 0)) -> Table:

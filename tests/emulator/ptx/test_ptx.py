@@ -60,7 +60,7 @@ def test_a_fault_quotes_the_ptx():
 
 def test_the_choice_of_kernel():
     assert "idle()" in repr(load_ptx(HANDWRITTEN, "idle"))
-    with pytest.raises(ValueError, match="name the kernel; the kernels are `pick`, `_Z4idlev`"):
+    with pytest.raises(ValueError, match="name the kernel; the kernels are `pick`, `idle`"):
         load_ptx(HANDWRITTEN)
     with pytest.raises(ValueError, match="no kernel `twice`; the kernels are `pick`"):
         load_ptx(HANDWRITTEN, "twice")

@@ -129,7 +129,7 @@ def test_a_kernel_is_not_charged_the_registers_of_relocatable_code():
     expected = Resources(max(map(int, re.findall(r"Used (\d+) registers", log))), 0, 32 * 4)
     assert kernel._compiled.resources(SM_80.cc) == expected
     assert load_ptx(kernel.ptx, "divide")._compiled.resources(SM_80.cc) == expected
-    assert linking._resources_in(linking._assemble([], [kernel.ptx], SM_80.cc, None)) > expected
+    assert linking.resources_in(linking._assemble([], [kernel.ptx], SM_80.cc, None)) > expected
 
 
 @pytest.mark.nvidia
