@@ -3,7 +3,6 @@
 The emulator makes it, and gives it the functions that find an array and launch a kernel.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,14 +14,16 @@ from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import ty_to_cpp
 
 from refnet.compiler.architectures import Architecture
+from refnet.compiler.availability import emulator_is_installed
 
 WARP, MAX_THREADS, MAX_REGISTERS = 32, 1024, 65_536  # the last two are for one block
-MULTIPROCESSORS = 4  # few, so that a persistent kernel goes round its loop on a small input
 
 
 @dataclass(eq=False)
 class Driver(DriverBase):
     arch: Architecture
+    multiprocessors: int
+    interface: Any  # with the `Event`, `current_stream` and `synchronize` of `torch.cuda`
     pointer: Callable[[str, Any], Any]  # an array's dtype and address, or None for another value
     launch: Callable[[Any, tuple[int, int, int], tuple[Any, ...]], None]  # kernel, grid, arguments
 
@@ -38,12 +39,12 @@ class Driver(DriverBase):
         return f"emulated {self.arch}"
 
     def get_current_stream(self, device: Any = None) -> int:
-        return 0
+        return self.interface.current_stream().cuda_stream
 
     def get_active_torch_device(self) -> Any:
         import torch
 
-        return torch.device("cpu")
+        return torch.device("cuda:0" if emulator_is_installed.is_set() else "cpu")
 
     def map_python_to_cpp_type(self, ty: str) -> str:
         return ty_to_cpp(ty)
@@ -53,7 +54,7 @@ class Driver(DriverBase):
         properties = {
             "max_shared_mem": self.arch.max_shared_bytes,
             "max_num_regs": MAX_REGISTERS,
-            "multiprocessor_count": MULTIPROCESSORS,
+            "multiprocessor_count": self.multiprocessors,
             "warpSize": WARP,
         }
         return SimpleNamespace(get_device_properties=lambda device: properties)
@@ -64,24 +65,13 @@ class Driver(DriverBase):
         return testing.do_bench
 
     def get_device_interface(self) -> Any:
-        return SimpleNamespace(Event=_Event, synchronize=lambda: None)
+        return self.interface
 
     def get_empty_cache_for_benchmark(self) -> None:
         """There is no L2 cache to clear."""
 
     def clear_cache(self, cache: None) -> None:
         pass
-
-
-class _Event:
-    def __init__(self, enable_timing: bool = False) -> None:
-        self._seconds = 0.0
-
-    def record(self) -> None:
-        self._seconds = time.perf_counter()
-
-    def elapsed_time(self, end: "_Event") -> float:
-        return 1000 * (end._seconds - self._seconds)
 
 
 def target_for(cc: tuple[int, int]) -> GPUTarget:

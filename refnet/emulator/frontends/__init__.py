@@ -7,8 +7,9 @@ ptx_kernels.py      PTX from any compiler, with c_arguments.py
 host_arrays.py      other libraries' arrays as NumPy's
 titles.py           what the profiler's tables call a kernel
 installation.py     putting the emulator in a GPU's place, for an unchanged program
-device_memory.py    the memory that such a program allocates on the device, which is the host's
-numba_device/       the device that Numba then sees
+device/             the one stand-in device that such a program sees
+numba_device/       that device as Numba sees it
+torch_device/       that device as PyTorch sees it
 startup/            what makes Python install the emulator under `refnet run`
 """
 

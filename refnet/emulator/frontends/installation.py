@@ -7,14 +7,15 @@ from refnet._util.import_hooks import when_imported
 from refnet._util.instrumentation import MAX_INSTRUCTIONS, sanitizing
 from refnet.compiler.architectures import architecture
 from refnet.compiler.availability import emulator_is_installed
-from refnet.emulator.frontends import numba_device, triton_kernels
+from refnet.emulator.frontends import numba_device, torch_device, triton_kernels
 from refnet.emulator.runtime.launch import Options
 
 
 def install(*, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None = None) -> None:
     """From now on, Numba's and Triton's own launches run on the emulator, with every check on.
 
-    This is `refnet run` for a notebook. Neither library is imported until the program imports it.
+    PyTorch then has one card, which is the emulator too. This is `refnet run` for a notebook. None
+    of those libraries is imported until the program imports it.
     """
     options = Options(architecture(arch), checked=True, max_instructions=max_instructions)
     if emulator_is_installed.is_set() and options.arch != architecture():
@@ -22,6 +23,7 @@ def install(*, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None
     when_imported("numba.cuda", partial(numba_device.install, options))
     when_imported("triton.knobs", triton_kernels.turn_interpreter_off)
     when_imported("triton", partial(triton_kernels.install, options))
+    when_imported("torch", torch_device.install)
     emulator_is_installed.set()
     os.environ["REFNET_ARCH"] = str(options.arch)  # for the device's attributes, and for layers
     os.environ.pop("TRITON_INTERPRET", None)  # which Triton reads as it is imported

@@ -1,7 +1,7 @@
 """Triton's kernels: Triton compiles one as it would for a GPU, and the emulator runs the PTX."""
 
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -9,14 +9,18 @@ from typing import Any
 import numpy as np
 
 from refnet.compiler.architectures import Architecture
+from refnet.compiler.availability import emulator_is_installed
 from refnet.emulator.errors import KernelError, prefixed
+from refnet.emulator.frontends.device import operations, properties
 from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.titles import title_of
+from refnet.emulator.frontends.torch_device import streams
+from refnet.emulator.frontends.torch_device.current import current_stream
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
 from refnet.emulator.runtime.limits import Dim3
-from refnet.emulator.runtime.memory import Memory
+from refnet.emulator.runtime.memory import MAX_ARRAYS, Memory
 
 
 def is_kernel(kernel: Any) -> bool:
@@ -60,7 +64,8 @@ def turn_interpreter_off() -> None:
 def _driver(options: Options) -> Any:
     from refnet.compiler.triton.driver import Driver
 
-    return Driver(options.arch, _pointer, partial(_execute, options))
+    launch = partial(_execute, options)
+    return Driver(options.arch, properties.MULTIPROCESSORS, streams, _pointer, launch)
 
 
 @dataclass
@@ -82,11 +87,29 @@ def _pointer(name: str, value: Any) -> _Pointer | None:
 def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...]) -> None:
     from refnet.compiler.triton.arguments import parameters
 
-    memory = Memory()
+    memory = _Reachable() if emulator_is_installed.is_set() else Memory()
     values = [_marshal(*parameter, memory) for parameter in parameters(compiled, args)]
     if 0 not in grid:  # Triton skips an empty launch, which CUDA would refuse
         configuration = grid, compiled.metadata.num_warps * WARP, 0, compiled.metadata.shared
-        execute(_parsed(compiled, options.arch), configuration, values, memory, options)
+        kernel = _parsed(compiled, options.arch)
+        with (
+            operations.launching(kernel.name, current_stream(), memory)
+            if isinstance(memory, _Reachable)
+            else nullcontext()
+        ):
+            execute(kernel, configuration, values, memory, options)
+
+
+class _Reachable(operations.DeviceMemory):
+    """A kernel may be given CPU tensors, and so a table of their addresses too."""
+
+    def add_other_arrays(self) -> None:
+        super().add_other_arrays()
+        if "torch" in sys.modules:
+            from refnet.emulator.frontends.torch_device.storages import addressed_on_the_host
+
+            for array in addressed_on_the_host()[: max(MAX_ARRAYS - len(self.arguments), 0)]:
+                self.add_argument("a CPU tensor", array)
 
 
 @cache

@@ -413,7 +413,7 @@ def test_interpreter_mode_is_refused(tmp_path):
 
 
 @pytest.mark.thorough
-def test_an_unchanged_program_runs_on_cpu_tensors(tmp_path):
+def test_an_unchanged_program_runs_on_the_active_device(tmp_path):
     """It asks what Triton's tutorials ask of the device, and even for the interpreter."""
     peer("torch")
     code = """
@@ -434,7 +434,7 @@ def test_an_unchanged_program_runs_on_cpu_tensors(tmp_path):
     """
     runner = ("-m", "refnet", "run", "--arch", "sm_86")
     result = run_program(tmp_path, code, ("numba", "numba_cuda"), runner, INTERPRET)
-    assert result.stdout == "cpu [0.0, 8.0, 16.0, 24.0] 86 True\n101376\nTrue\n", result.stderr
+    assert result.stdout == "cuda:0 [0.0, 8.0, 16.0, 24.0] 86 True\n101376\nTrue\n", result.stderr
     assert result.returncode == 1
     assert "KernelError: kernel double" in result.stderr
     assert "out of bounds: element 3 of 'x'" in result.stderr

@@ -71,6 +71,6 @@ if _settings.get("prefix") == sys.prefix:  # Another environment may lack what r
     # By its path, since an import would load all of refnet.
     _hooks = runpy.run_path(os.path.join(_PACKAGE, "_util", "import_hooks.py"))
     _when_imported = _hooks["when_imported"]
-    for _name in ("numba", "triton", "refnet"):
+    for _name in ("numba", "triton", "torch", "refnet"):
         _when_imported(_name, _install)
     _when_imported("triton.knobs", _turn_tritons_interpreter_off)

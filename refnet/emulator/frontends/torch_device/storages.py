@@ -1,0 +1,149 @@
+"""Which of PyTorch's storages are on the card or pinned. A view shares its tensor's storage."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from refnet.emulator.frontends.device import memory, operations
+from refnet.emulator.frontends.device.memory import Allocation, Kind
+from refnet.emulator.frontends.device.ranges import Strided
+from refnet.emulator.frontends.torch_device.current import Side, state
+from refnet.emulator.machine.state import Verb
+
+
+@dataclass
+class Usage:
+    """The bytes of the tensors on the card."""
+
+    current: int = 0
+    peak: int = 0
+
+
+usage = Usage()
+
+_sides: weakref.WeakKeyDictionary[Any, Side] = weakref.WeakKeyDictionary()
+# For a storage on the card: the address and size that it was adopted with, and what frees that.
+_adopted: weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], Callable[[], object]]]
+_adopted = weakref.WeakKeyDictionary()
+addressed: weakref.WeakSet[Any] = weakref.WeakSet()  # those whose address the program has taken
+
+
+@cache
+def announce() -> None:
+    print(
+        "refnet: PyTorch's card is the emulator. PyTorch's own operators run on the CPU.",
+        file=sys.stderr,
+    )
+
+
+def storage_of(tensor: Any) -> Any:
+    """None for a tensor that has no storage of its own, such as a sparse one."""
+    with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # as inside `torch.vmap`
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def side_of(value: Any) -> Side:
+    """Where a tensor or a storage is."""
+    storage = storage_of(value) if isinstance(value, torch.Tensor) else value
+    return Side.HOST if storage is None else _sides.get(storage, Side.HOST)
+
+
+def is_on_card(value: Any) -> bool:
+    return side_of(value) is Side.CARD
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def put_on_card(storage: Any) -> None:
+    """Make the storage's bytes an allocation of the device's, for as long as the storage lives."""
+    if storage is not None and storage.device.type == "cpu" and storage not in _sides:
+        announce()
+        _sides[storage], _adopted[storage] = Side.CARD, ((0, 0), lambda: None)
+        follow(storage)
+
+
+def follow(storage: Any) -> None:
+    """A storage that has been resized has other bytes, which become a new allocation."""
+    if storage is None or storage not in _adopted:
+        return
+    (old, free), new = _adopted[storage], (storage.data_ptr(), storage.nbytes())
+    if new != old:
+        free()
+        if storage.nbytes():
+            free = _free_with(storage, memory.adopt(memory.host_bytes(*new), Kind.DEVICE))
+            usage.current += storage.nbytes()
+            usage.peak = max(usage.peak, usage.current)
+        _adopted[storage] = new, free
+
+
+def _free_with(storage: Any, allocation: Allocation) -> Callable[[], object]:
+    def free() -> None:
+        usage.current -= allocation.size if allocation.kind is Kind.DEVICE else 0
+        memory.free(allocation)
+
+    finalizer = weakref.finalize(storage, free)
+    finalizer.atexit = False
+    return finalizer
+
+
+def pinned_copy(tensor: Any) -> Any:
+    """Pinned memory comes from the device, so that it can be closed to the host during a copy."""
+    size = tensor.untyped_storage().nbytes()
+    allocation = memory.allocate(max(size, 1), Kind.PINNED)
+    storage = torch.from_numpy(allocation.data).untyped_storage()
+    allocation.data[:size] = memory.host_bytes(tensor.untyped_storage().data_ptr(), size)
+    _sides[storage] = Side.PINNED
+    _free_with(storage, allocation)
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def borrow(array: Any) -> Any:
+    """A tensor over the memory of another library's device array, which it keeps alive."""
+    view = memory.as_numpy(array)
+    tensor = torch.from_numpy(view)
+    weakref.finalize(tensor.untyped_storage(), lambda owner: None, array)
+    _sides[tensor.untyped_storage()] = Side.CARD
+    return tensor
+
+
+def enqueue(name: str, used: list[tuple[Verb, Any]]) -> None:
+    """Note work on these tensors in the current stream."""
+    uses = [
+        ("", verb, _bytes_of(tensor))
+        for verb, tensor in used
+        if side_of(tensor) is not Side.HOST and not tensor.is_nested and tensor.numel()
+    ]
+    operations.enqueue(f"PyTorch's {name}", state.stream, uses)
+
+
+def _bytes_of(tensor: Any) -> Strided:
+    itemsize = tensor.element_size()
+    strides = tuple(stride * itemsize for stride in tensor.stride())
+    return Strided(tensor.data_ptr(), tuple(tensor.shape), strides, itemsize)
+
+
+def copy_to_host(tensor: Any) -> None:
+    """Note what a card would do before the host could read the tensor, as `tolist` does."""
+    if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        enqueue("copy to the host", [(Verb.READS, tensor)])
+    operations.synchronize(state.stream)
+
+
+def addressed_on_the_host() -> list[np.ndarray]:
+    """The bytes of the CPU tensors that a table of `data_ptr()`s may lead to."""
+    storages = [s for s in list(addressed) if s not in _sides and s.device.type == "cpu"]
+    return [memory.host_bytes(s.data_ptr(), s.nbytes()) for s in storages if s.nbytes()]
