@@ -25,6 +25,8 @@ DLPACK_ERRORS = (BufferError, RuntimeError)
 
 
 def is_on_a_gpu(value: Any) -> bool:
+    if is_torch_tensor(value):  # One on the emulator's card is not, and only its DLPack says so.
+        return offers_gpu_dlpack(value)
     return offers_gpu_dlpack(value) or hasattr(value, "__cuda_array_interface__")
 
 
@@ -84,7 +86,7 @@ def _view_of_storage(tensor: Any) -> np.ndarray:
 
     if tensor.requires_grad:
         raise BufferError("the tensor requires a gradient; pass tensor.detach()")
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or tensor.untyped_storage().device.type != "cpu":
         raise BufferError("it is not a dense tensor on the CPU")
     if tensor.is_neg() or tensor.is_conj():
         raise BufferError("the tensor is a negated or conjugated view; pass tensor.clone()")
@@ -92,7 +94,8 @@ def _view_of_storage(tensor: Any) -> np.ndarray:
     dtype = np.dtype(getattr(ml_dtypes, type_name, type_name))
     if tensor.numel() == 0:
         return np.empty(tensor.shape, dtype)
-    memory = np.from_dlpack(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()))
+    as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+    memory = np.from_dlpack(as_bytes)
     offset, *strides = (n * dtype.itemsize for n in (tensor.storage_offset(), *tensor.stride()))
     return np.ndarray(tensor.shape, dtype, memory, offset, strides)
 

@@ -1,6 +1,5 @@
 """The arrays that a kernel may be given, each seen as a NumPy array over the same memory."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -18,20 +17,13 @@ def host_array(name: str, value: Any) -> np.ndarray | None:
         if not value.dtype.isnative:
             raise TypeError(f"argument {name!r} is big-endian, and a GPU is little-endian")
         return value
-    if is_torch_tensor(value):
-        with sys.modules["torch"]._C.DisableTorchFunction():  # which hides the emulator's card
-            return _foreign_array(name, value.detach())
-    return _foreign_array(name, value)
-
-
-def _foreign_array(name: str, value: Any) -> np.ndarray | None:
-    if emulator_is_installed.is_set() and hasattr(value, "__cuda_array_interface__"):
-        return as_numpy(value)
     if is_on_a_gpu(value):
+        if emulator_is_installed.is_set() and hasattr(value, "__cuda_array_interface__"):
+            return as_numpy(value)
         raise TypeError(f"argument {name!r} is on a GPU; the emulator needs it on the host")
     if hasattr(value, "__dlpack__"):
         try:
-            return from_dlpack(value)
+            return from_dlpack(value.detach() if is_torch_tensor(value) else value)
         except DLPACK_ERRORS as error:
             raise TypeError(f"argument {name!r} cannot be shared: {error}") from error
     return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet._util.tracebacks import hide_own_frames
 from refnet.compiler.architectures import Architecture
 from refnet.compiler.availability import emulator_is_installed
 from refnet.emulator.errors import KernelError, prefixed
@@ -84,6 +85,7 @@ def _pointer(name: str, value: Any) -> _Pointer | None:
     return None if array is None else _Pointer(array, array.dtype)
 
 
+@hide_own_frames
 def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...]) -> None:
     from refnet.compiler.triton.arguments import parameters
 

@@ -18,7 +18,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+import refnet
 from refnet.emulator import KernelError
+from refnet.testing import Op, check_implementation
 
 CARD = torch.device("cuda:0")
 
@@ -93,7 +95,13 @@ def test_where_tensors_are():
         *(torch.zeros(2, device=device) for device in ("cuda", 0, CARD, torch.device(0))),
         *(host.to("cuda"), host.to(x), host.to(device=0, dtype=torch.half), host.type_as(x)),
         *(x + 1, x.T, x[0], x[[0]], x @ x, x.half(), x.to(torch.int32), x[:0].clone(), *x.max(0)),
-        *(torch.empty_like(x), x.new_zeros(1), x.new_tensor([1]), torch.tensor([1], device=0)),
+        *(
+            torch.empty_like(x),
+            x.new_zeros(1),
+            x.new_tensor([1]),
+            x.new([1]),
+            torch.tensor([1], device=0),
+        ),
         *(torch.as_tensor(np.ones(2), device="cuda"), torch.ones_like(host, device="cuda")),
         *(F.one_hot(x.long()), F.pad(x, (1, 1)), torch.vmap(torch.sin)(x), x.data, x.nonzero()),
         *(copy.deepcopy(x), pickle.loads(pickle.dumps(x)), host.type(x.type())),
@@ -238,6 +246,21 @@ def test_a_recurrent_layer_on_packed_sequences():
     packed = nn.utils.rnn.pack_padded_sequence(ones((2, 2, 3)), [2, 1])
     y, _ = nn.LSTM(3, 2).cuda()(packed)
     assert (y.data.is_cuda, y.batch_sizes.is_cuda) == (True, False)
+
+
+def test_compiled_code_runs_eagerly():
+    model = nn.DataParallel(nn.Linear(4, 4).cuda())
+    y = torch.compile(model, fullgraph=True)(x := ones((1, 4)))
+    assert y.is_cuda
+    assert y.equal(model.module(x))
+
+
+def test_refnet_takes_the_cards_tensors():
+    x = torch.tensor([-1, 2], dtype=torch.bfloat16, device="cuda")
+    assert refnet.ReLU()(x).tolist() == [0, 2]
+    op, options = Op(torch.exp, "n", framework="torch"), {"device": "cuda", "max_width": 8}
+    for candidate, is_right in ((torch.exp, True), (torch.expm1, False)):
+        assert check_implementation(op, candidate, framework="torch", **options).ok == is_right
 
 
 def test_autocast():

@@ -2,7 +2,6 @@
 
 import traceback
 import uuid
-from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -64,7 +63,11 @@ def memory_stats(device: Any = None) -> dict[str, Any]:
     index_of(device)
     counts = {"all": {"current": usage.current, "peak": usage.peak}}
     kinds = "allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"
-    return defaultdict(int, dict.fromkeys(kinds, counts))
+    return dict.fromkeys(kinds, counts)
+
+
+def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    return f"{usage.current:,} bytes are allocated, and the peak was {usage.peak:,}"
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:

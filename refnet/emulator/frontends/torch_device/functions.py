@@ -80,7 +80,7 @@ def _device(*args: Any, **options: Any) -> Any:
 
 def _from_data(function: Function, args: Any, options: dict[str, Any], side: Side | None) -> Any:
     """These fill their result without an operator, or share the memory that they are given."""
-    if function is Tensor.new_tensor and is_on_card(args[0]):
+    if function in (Tensor.new, Tensor.new_tensor) and is_on_card(args[0]):
         side = side or Side.CARD
     elif args and not isinstance(args[0], Tensor) and hasattr(args[0], "__cuda_array_interface__"):
         args = storages.borrow(args[0]), *args[1:]
@@ -112,7 +112,7 @@ def _to(tensor: Any, *args: Any, **options: Any) -> Any:
     if args and isinstance(args[0], Tensor):
         args = CARD if is_on_card(args[0]) else args[0].device, args[0].dtype, *args[1:]
     if args and not isinstance(args[0], torch.dtype | None):
-        options["device"], *args = args
+        options["device"], args = args[0], args[1:]
     if options.get("device") is None:
         return call(Tensor.to, (tensor, *args), options)
 
@@ -195,7 +195,7 @@ _OF_CARD_TENSORS: dict[Function, Function] = {
     Tensor.share_memory_: lambda tensor: tensor,  # as on a card
     Tensor.record_stream: lambda tensor, stream: None,  # A freed tensor's past is forgotten anyway.
 }
-_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new, Tensor.new_tensor}
 # These read a tensor's memory without an operator that we would see.
 _READ_BY_THE_HOST = {
     Tensor.tolist,

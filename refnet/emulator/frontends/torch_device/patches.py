@@ -13,6 +13,7 @@ from torch.overrides import _pop_mode_temporarily
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
+from refnet._util.import_hooks import when_imported
 from refnet.compiler.patching import Function, Patch, apply
 from refnet.emulator.frontends.device import operations
 from refnet.emulator.frontends.device.streams import Event, everything
@@ -38,6 +39,7 @@ _CLASSES = {
 # The rest of `torch.cuda` and `torch.accelerator` is written in terms of them.
 ATTRIBUTES: dict[str, dict[str, Any]] = {
     "torch": {"Generator": card.Generator},
+    "torch:UntypedStorage": {"resize_": storages.resize},
     "torch.cuda": {
         **_CLASSES,
         "_initialized": True,
@@ -50,6 +52,7 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {
         "default_stream": streams.default_stream,
         "set_stream": streams.set_stream,
         "mem_get_info": card.free_and_total_memory,
+        "memory_summary": card.memory_summary,
         "default_generators": (torch.default_generator,),
     },
     "torch.cuda.streams": _CLASSES,
@@ -64,6 +67,7 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {
         )
     },
     "torch._C": {
+        "_scatter": lambda tensor, *args: [tensor.cuda()],  # for `DataParallel`
         "_cuda_getDevice": _zero,
         "_cuda_setDevice": streams.index_of,
         "_cuda_synchronize": streams.synchronize,
@@ -130,20 +134,15 @@ def _without_devices(original: Function, *args: Any) -> None:
         original(*args)
 
 
+def _profile_the_cpu(original: Function, *args: Any, **options: Any) -> None:
+    original(*args, **options | {"use_device": None, "use_cpu": True})
+
+
 def _clone_storage(original: Function, storage: Any) -> Any:
     clone = original(storage)
     if storages.is_on_card(storage):
         storages.put_on_card(clone)
     return clone
-
-
-def _resize_storage(storage: Any, size: int) -> Any:
-    torch._C.StorageBase.resize_(storage, size)
-    storages.follow(storage)
-    return storage
-
-
-ATTRIBUTES["torch:UntypedStorage"] = {"resize_": _resize_storage}
 
 
 class When(Enum):
@@ -186,6 +185,12 @@ PATCHES = (
         _without_devices,
         When.INSTALLED,
         "`assert_close` is to take CPU tensors together with the card's, as operators do.",
+    ),
+    Patch(
+        "torch.autograd.profiler:profile.__init__",
+        _profile_the_cpu,
+        When.INSTALLED,
+        "PyTorch's profiler would record CUDA's events from C++.",
     ),
     Patch(
         "torch.storage:_StorageBase.clone",
@@ -235,6 +240,8 @@ def install() -> None:
         for name, value in attributes.items():
             setattr(pkgutil.resolve_name(owner), name, value)
     torch.serialization.register_package(0, _location_to_save, _loaded_to)
+    # PyTorch's compiler would trace the modes, and generate code for a card that it cannot reach.
+    when_imported("torch._dynamo", lambda: torch.compiler.set_stance("force_eager"))
     with _beneath_the_programs_modes():
         functions.Functions().__enter__()
         Operators().__enter__()

@@ -90,6 +90,13 @@ def follow(storage: Any) -> None:
         _adopted[storage] = new, free
 
 
+def resize(storage: Any, size: int) -> Any:
+    """`UntypedStorage.resize_`, which is no operator."""
+    torch._C.StorageBase.resize_(storage, size)
+    follow(storage)
+    return storage
+
+
 def _free_with(storage: Any, allocation: Allocation) -> Callable[[], object]:
     def free() -> None:
         usage.current -= allocation.size if allocation.kind is Kind.DEVICE else 0
