@@ -17,6 +17,7 @@ from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.titles import title_of
 from refnet.emulator.frontends.torch_device import streams
 from refnet.emulator.frontends.torch_device.current import current_stream
+from refnet.emulator.frontends.triton_tuning.checks import Tuning
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
@@ -66,7 +67,9 @@ def _driver(options: Options) -> Any:
     from refnet.compiler.triton.driver import Driver
 
     launch = partial(_execute, options)
-    return Driver(options.arch, properties.MULTIPROCESSORS, streams, _pointer, launch)
+    tune = partial(Tuning, options.every_config)
+    device = options.arch, properties.MULTIPROCESSORS, streams
+    return Driver(*device, _pointer, launch, tune, options.every_config)
 
 
 @dataclass
