@@ -358,6 +358,16 @@ def test_the_host_must_wait_for_an_asynchronous_copy(read):
         assert np.sum(np.asarray(read(y))) == 4
 
 
+def test_so_must_an_operator_that_uses_several_threads():
+    x, threads = ones(2**20), torch.get_num_threads()
+    torch.set_num_threads(4)
+    for _ in range(10):
+        with pytest.raises(KernelError, match=r"`x\.to.*the host uses byte"):
+            x.to("cpu", non_blocking=True).sum()
+    assert torch.get_num_threads() == 4
+    torch.set_num_threads(threads)
+
+
 def test_the_host_must_not_refill_a_pinned_source_early():
     pageable, pinned = torch.ones(4), torch.ones(4).pin_memory()
     pinned.cuda()

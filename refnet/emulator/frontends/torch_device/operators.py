@@ -6,6 +6,7 @@ noted as work in the current stream, so that a race with another stream's work i
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ class Operators(TorchDispatchMode):
         if any(type_.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for type_ in types):
             return NotImplemented  # The subclass goes first, and we see what operators it calls.
         inputs = list(tensors_in([*args, *options.values()]))
-        is_from_card = any(map(storages.is_on_card, inputs))
+        sides = set(map(side_of, inputs))
+        is_from_card = Side.CARD in sides
         side = state.requested or (
             Side.CARD if is_from_card else Side.HOST if inputs else state.default
         )
@@ -53,18 +55,29 @@ class Operators(TorchDispatchMode):
         if op.namespace != "aten" and (is_from_card or side is Side.CARD):
             return self._run_custom(op, args, options)
         with torch._C.DisableTorchFunction():
-            if side is Side.HOST and not is_from_card:
-                return op(*args, **options)
-            if side is Side.PINNED and not is_from_card:
-                return _place(op(*args, **options), side, inputs)[0]
-            with operations.on_device():
-                return _run_on_card(op, args, options, side, inputs)
+            if is_from_card or side is Side.CARD:
+                with operations.on_device():
+                    return _run_on_card(op, args, options, side, inputs)
+            with _in_one_thread() if Side.PINNED in sides else nullcontext():
+                result = op(*args, **options)
+            return result if side is Side.HOST else _place(result, side, inputs)[0]
 
     def _run_custom(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         """An operator from `torch.library` is a program's own code, which has to see the card."""
         key = _CUDA if op.has_kernel_for_dispatch_key(_CUDA) else _CPU
         with self, functions.turned_on():
             return op.redispatch(torch._C.DispatchKeySet(key), *args, **options)
+
+
+@contextmanager
+def _in_one_thread() -> Iterator[None]:
+    """A premature access to pinned memory cannot raise an error in one of OpenMP's threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _place(result: Any, side: Side, inputs: list[Any]) -> tuple[Any, list[Any]]:
