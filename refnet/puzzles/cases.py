@@ -183,7 +183,9 @@ class Trials:
         with np.errstate(all="ignore"):
             farthest = (FARTHEST * x).astype(case.dtype)
             exact = named_outputs(self._op(farthest)).values()
-            rounded = map(np.asarray, named_outputs(self._op.reference(farthest)).values())
+            params = (p.astype(case.dtype) for p in self._op.params.values())
+            in_dtype = self._op._reference.function(farthest, *params)  # which takes NumPy's arrays
+            rounded = map(np.asarray, named_outputs(in_dtype).values())
         pairs = zip(rounded, exact, strict=True)
         works = all(a.dtype == b.dtype and np.allclose(a, b, rtol=1e-3, atol=0) for a, b in pairs)
         return [x * (FARTHEST if works and not self._backward else FARTHER)]

@@ -46,7 +46,9 @@ class Driver(DriverBase):
     def get_active_torch_device(self) -> Any:
         import torch
 
-        return torch.device("cuda:0" if emulator_is_installed.is_set() else "cpu")
+        return (
+            self.interface.card_device() if emulator_is_installed.is_set() else torch.device("cpu")
+        )
 
     def map_python_to_cpp_type(self, ty: str) -> str:
         return ty_to_cpp(ty)

@@ -93,7 +93,12 @@ def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...])
     from refnet.compiler.triton.arguments import parameters
 
     memory = _Reachable() if emulator_is_installed.is_set() else Memory()
-    values = [_marshal(*parameter, memory) for parameter in parameters(compiled, args)]
+    given = list(parameters(compiled, args))
+    if isinstance(memory, _Reachable) and "torch" in sys.modules:
+        from refnet.emulator.frontends.torch_device.strictness import check_launch
+
+        check_launch({name: value for name, _, value in given})
+    values = [_marshal(*parameter, memory) for parameter in given]
     if 0 not in grid:  # Triton skips an empty launch, which CUDA would refuse
         configuration = grid, compiled.metadata.num_warps * WARP, 0, compiled.metadata.shared
         kernel = _parsed(compiled, options.arch)

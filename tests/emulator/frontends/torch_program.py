@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import refnet
 from refnet.emulator import KernelError
+from refnet.puzzles import Puzzle
 from refnet.testing import Op, check_implementation
 
 CARD = torch.device("cuda:0")
@@ -38,6 +39,12 @@ def double(x):
 
 
 @triton.jit
+def twice(x, y, n, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(y + i, 2 * tl.load(x + i, i < n), i < n)
+
+
+@triton.jit
 def double_through(table, address):
     double(tl.load(table).to(tl.pointer_type(tl.float32)))
     double(address.to(tl.pointer_type(tl.float32)))
@@ -48,6 +55,14 @@ def ones(size=4, **options):
     x = torch.ones(size, device="cuda", **options)
     torch.cuda.synchronize()
     return x
+
+
+def test_tritons_device_may_be_taken_for_the_cpu():
+    """This comes first, since it holds only until the program names the card."""
+    device = triton.runtime.driver.active.get_active_torch_device()
+    x, host = torch.ones(4, device=device), torch.ones(4)
+    torch.testing.assert_close(nn.ReLU().to(device)(x + host.to(x.device)), 2 * host)
+    assert x.is_cuda and (x + host).numpy().tolist() == [2, 2, 2, 2]
 
 
 def test_there_is_one_card():
@@ -130,14 +145,32 @@ def test_moving_copies_and_staying_does_not():
     assert host.cpu() is host
 
 
-def test_cpu_tensors_mix_with_the_cards():
-    """A card would refuse all this."""
-    x, host, array = ones(), torch.ones(4), np.ones(4, np.float32)
-    for y in (x, host, array):
-        double[(1,)](y)
-    assert (x + host).is_cuda
-    torch.testing.assert_close(x, host)
-    assert x.numpy().tolist() == array.tolist() == [2, 2, 2, 2]
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, host: x + host,
+        lambda x, host: host.mul_(x),
+        lambda x, host: host @ x,
+        lambda x, host: nn.Linear(4, 4)(x),
+        lambda x, host: torch.cat([x, host]),
+    ],
+)
+def test_a_forgotten_move_is_refused(mix):
+    with pytest.raises(RuntimeError, match="same device, but found cuda:0 and cpu"):
+        mix(ones(), torch.ones(4))
+
+
+def test_what_may_be_on_the_host_and_what_may_not():
+    x, host = ones(), torch.ones(4)
+    assert (x * torch.tensor(2.0))[torch.tensor([0, 1])].tolist() == [2, 2]
+    double[(1,)](host), double[(1,)](host.numpy()), x.copy_(host)
+    assert x.tolist() == [4, 4, 4, 4]
+    with pytest.raises(TypeError, match=r"Call \.cpu\(\)"):
+        x.numpy()
+    with pytest.raises(AssertionError, match="device"):
+        torch.testing.assert_close(x, host)
+    with pytest.raises(ValueError, match="'address' is a CPU tensor"):
+        double_through[(1,)](torch.tensor([x.data_ptr()], device="cuda"), host)
 
 
 def test_the_default_device():
@@ -233,13 +266,13 @@ def test_training_gives_what_it_gives_on_the_cpu():
 
     model = nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3))
     expected = train(copy.deepcopy(model), "cpu")
-    torch.testing.assert_close(train(model, "cuda"), expected)
+    torch.testing.assert_close(train(model, "cuda"), expected, check_device=False)
 
     torch.save(model.state_dict(), file := io.BytesIO())
     for location, device in ((None, "cuda"), ("cpu", "cpu"), (CARD, "cuda")):
         loaded = torch.load(io.BytesIO(file.getvalue()), map_location=location)
         assert {x.device.type for x in loaded.values()} == {device}
-        torch.testing.assert_close(loaded, expected)
+        torch.testing.assert_close(loaded, expected, check_device=False)
 
 
 def test_a_recurrent_layer_on_packed_sequences():
@@ -261,6 +294,14 @@ def test_refnet_takes_the_cards_tensors():
     op, options = Op(torch.exp, "n", framework="torch"), {"device": "cuda", "max_width": 8}
     for candidate, is_right in ((torch.exp, True), (torch.expm1, False)):
         assert check_implementation(op, candidate, framework="torch", **options).ok == is_right
+
+
+def test_a_puzzles_formula_may_be_in_pytorch():
+    def solve(x, y):
+        twice[(1,)](x, y, x.size, triton.next_power_of_2(x.size))
+
+    op = Op(lambda x: torch.add(x, x), "n", sizes={"n": 4}, framework="torch")
+    assert Puzzle(op).check(solve).ok
 
 
 def test_autocast():
@@ -340,7 +381,7 @@ def test_backward_follows_its_forwards_stream():
     with torch.cuda.Stream():
         loss = x.exp().sum()
     loss.backward()
-    torch.testing.assert_close(x.grad, torch.full((4,), np.e))
+    torch.testing.assert_close(x.grad.cpu(), torch.full((4,), np.e))
 
 
 @pytest.mark.parametrize("read", [torch.sum, torch.Tensor.tolist, lambda y: y.numpy().sum()])

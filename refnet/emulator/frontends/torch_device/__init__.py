@@ -6,6 +6,7 @@ card" if its storage is an allocation of the device's. Two of PyTorch's modes ke
 storages.py    which storages are on the card or pinned
 functions.py   the mode that sees calls from Python, with their `device="cuda"` and `.is_cuda`
 operators.py   the mode that sees each operator, and makes it work in a stream
+strictness.py  refusing a CPU tensor where a card would
 autocast.py    the dtypes of mixed precision
 current.py     a thread's current stream, and where its new tensors go
 streams.py     `torch.cuda.Stream` and `torch.cuda.Event`

@@ -14,14 +14,14 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from refnet._util.dlpack import from_dlpack
 from refnet._util.tracebacks import hide_own_frames
-from refnet.emulator.frontends.torch_device import autocast, storages
+from refnet.emulator.frontends.torch_device import autocast, storages, strictness
 from refnet.emulator.frontends.torch_device.current import Side, placing
 from refnet.emulator.frontends.torch_device.storages import is_on_card, side_of, tensors_in
-from refnet.emulator.frontends.torch_device.streams import index_of
+from refnet.emulator.frontends.torch_device.streams import card_device, index_of
 
 Function = Callable[..., Any]
 
-CARD = torch.device("cuda", 0)
+CARD = card_device()
 
 
 class Functions(TorchFunctionMode):
@@ -54,7 +54,9 @@ def call(function: Function, args: Any, options: dict[str, Any]) -> Any:
     if function in _FROM_DATA:
         return _from_data(function, args, options, requested)
 
-    if any(map(is_on_card, tensors_in([*args, *options.values()]))):
+    tensors = list(tensors_in([*args, *options.values()]))
+    if any(map(is_on_card, tensors)):
+        strictness.check_call(getattr(function, "__name__", ""), tensors)
         if function in _READ_BY_THE_HOST:
             storages.copy_to_host(args[0])
         with placing(requested, Side.CARD):
@@ -65,9 +67,11 @@ def call(function: Function, args: Any, options: dict[str, Any]) -> Any:
 
 def _side_and_device(device: Any) -> tuple[Side, Any]:
     """The side that a program means by a device, and the device that PyTorch is to use for it."""
-    device = _device(device)
+    given, device = device, _device(device)
     if device.type != "cuda":
         return Side.HOST, device
+    if given is not CARD:  # which is what Triton and `tensor.device` give
+        strictness.card_is_named.set()
     index_of(device.index)
     return Side.CARD, torch.device("cpu")
 
@@ -128,8 +132,7 @@ def _to(tensor: Any, *args: Any, **options: Any) -> Any:
 
 
 def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
-    index_of(device)
-    return _to(tensor, CARD, non_blocking=non_blocking, **options)
+    return _to(tensor, index_of(device), non_blocking=non_blocking, **options)
 
 
 def _type(tensor: Any, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
@@ -145,13 +148,15 @@ def _type(tensor: Any, dtype: Any = None, non_blocking: bool = False, **options:
 
 def _parse_to(*args: Any, **options: Any) -> Any:
     """How `Module.to` reads its arguments."""
+    keeps_card = any(argument is CARD for argument in (*args, *options.values()))
     if args and isinstance(args[0], Tensor) and is_on_card(args[0]):
         args = CARD, args[0].dtype, *args[1:]
     elif args and type(args[0]) is int:
         args = _device(args[0]), *args[1:]
     elif options.get("device") is not None:
         options["device"] = _device(options["device"])
-    return torch._C._nn._parse_to(*args, **options)
+    device, *rest = torch._C._nn._parse_to(*args, **options)
+    return CARD if keeps_card else device, *rest
 
 
 def _pin_memory(tensor: Any, device: Any = None) -> Any:

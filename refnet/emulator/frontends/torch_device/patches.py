@@ -20,6 +20,7 @@ from refnet.emulator.frontends.device.streams import Event, everything
 from refnet.emulator.frontends.torch_device import card, functions, storages, streams
 from refnet.emulator.frontends.torch_device.current import Side, placing, state
 from refnet.emulator.frontends.torch_device.operators import Operators
+from refnet.emulator.frontends.torch_device.strictness import card_is_named
 
 
 def _nothing(*args: Any, **options: Any) -> None:
@@ -130,7 +131,7 @@ def _push_hooks(original: Function, pack: Function, unpack: Function) -> None:
 
 
 def _without_devices(original: Function, *args: Any) -> None:
-    with torch._C.DisableTorchFunction():
+    with nullcontext() if card_is_named.is_set() else torch._C.DisableTorchFunction():
         original(*args)
 
 
@@ -184,7 +185,7 @@ PATCHES = (
         "torch.testing._comparison:TensorLikePair._compare_attributes",
         _without_devices,
         When.INSTALLED,
-        "`assert_close` is to take CPU tensors together with the card's, as operators do.",
+        "`assert_close` is to mix CPU tensors with the card's for as long as operators do.",
     ),
     Patch(
         "torch.autograd.profiler:profile.__init__",

@@ -1,10 +1,17 @@
 """`torch.cuda.Stream` and `torch.cuda.Event`, as handles to the device's streams and events."""
 
 import sys
+from functools import cache
 from typing import Any, Self
 
 from refnet.emulator.frontends.device import operations, streams
 from refnet.emulator.frontends.torch_device.current import state
+
+
+@cache
+def card_device() -> Any:
+    """Always the same object, so that it can be told from a device that the program has named."""
+    return sys.modules["torch"].device("cuda", 0)
 
 
 def index_of(device: Any) -> int:
@@ -21,7 +28,7 @@ class _OnTheCard:
 
     @property
     def device(self) -> Any:
-        return sys.modules["torch"].device("cuda", 0)
+        return card_device()
 
 
 class Stream(_OnTheCard):
