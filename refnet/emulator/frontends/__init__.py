@@ -3,13 +3,15 @@
 numba_kernels.py    Numba, with numba_arguments.py
 triton_kernels.py   Triton, with triton_tuning/ for @triton.autotune
 cuda_kernels.py     CUDA C++, which is compiled and then launched as PTX is
+host_code.py        such kernels in a file that has host code too
 ptx_kernels.py      PTX from any compiler, with c_arguments.py
 cpp_signatures.py   the names and types that C++ gave a kernel, from its PTX
 host_arrays.py      other libraries' arrays as NumPy's
 titles.py           what the profiler's tables call a kernel
 installation.py     putting the emulator in a GPU's place, for an unchanged program
-device_memory.py    the memory that such a program allocates on the device, which is the host's
-numba_device/       the device that Numba then sees
+device/             the one stand-in device that such a program sees
+numba_device/       that device as Numba sees it
+torch_device/       that device as PyTorch sees it
 startup/            what makes Python install the emulator under `refnet run`
 """
 

@@ -17,9 +17,9 @@ def host_array(name: str, value: Any) -> np.ndarray | None:
         if not value.dtype.isnative:
             raise TypeError(f"argument {name!r} is big-endian, and a GPU is little-endian")
         return value
-    if emulator_is_installed.is_set() and hasattr(value, "__cuda_array_interface__"):
-        return as_numpy(value)
     if is_on_a_gpu(value):
+        if emulator_is_installed.is_set() and hasattr(value, "__cuda_array_interface__"):
+            return as_numpy(value)
         raise TypeError(f"argument {name!r} is on a GPU; the emulator needs it on the host")
     if hasattr(value, "__dlpack__"):
         try:
