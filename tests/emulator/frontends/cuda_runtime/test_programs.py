@@ -94,7 +94,7 @@ def test_a_build_is_kept_until_a_header_or_a_flag_changes(tmp_path, monkeypatch)
 def test_a_launch_from_the_device_is_refused_in_one_line(tmp_path):
     (source := tmp_path / "a.cu").write_text("\n__global__ void nest() { nest<<<1, 1>>>(); }")
     with pytest.raises(CompileError, match=r"^\S+a\.cu:2 needs launches from the device, which"):
-        nvcc.compile_ptx(source, [], architecture())
+        nvcc.compile_object(source, [], architecture())
 
 
 @pytest.mark.parametrize("missing", ["nvcc", "g++"])
