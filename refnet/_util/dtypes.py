@@ -36,6 +36,12 @@ def as_dtype(value: DTypeLike) -> np.dtype:
     return FLOAT_TYPES[str(value)].dtype if is_name else np.dtype(value)
 
 
+def dtype_named(name: str) -> np.dtype:
+    """The same for any name, such as a float8's. It imports ml_dtypes only for one of its own."""
+    is_numpys = not name.startswith(("bfloat", "float4_", "float6_", "float8_"))
+    return np.dtype(name if is_numpys else getattr(import_module("ml_dtypes"), name, name))
+
+
 @cache
 def is_float_type(dtype: np.dtype) -> bool:
     """Ask this, and not `dtype.kind == "f"`, which is false for bfloat16."""

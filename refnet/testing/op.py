@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from refnet._util.dtypes import dtype_named
 from refnet.testing.cases.formulas import formula_inputs
 from refnet.testing.cases.shapes import DTYPES, check_inputs, parse_shapes
 from refnet.testing.choices import CHOICES
 from refnet.testing.conventions import TAILS
 from refnet.testing.listing import request_for
 from refnet.testing.numerics.passes import input_gradient, named_outputs
-from refnet.testing.numerics.precision import dtype_named, is_float, name_of_type, rounded
+from refnet.testing.numerics.precision import is_float, name_of_type, rounded
 from refnet.testing.numerics.tensors import to_host
 from refnet.testing.numerics.tracing.formula import Formula
 from refnet.testing.numerics.tracing.layer import TracedLayer, on_host

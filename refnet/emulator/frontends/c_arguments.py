@@ -5,7 +5,6 @@ import re
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from refnet.emulator.frontends.host_arrays import host_array
@@ -77,7 +76,7 @@ def marshal(parameter: CParameter, value: Any, memory: Memory) -> bytes:
         if (array := host_array(name, value)) is not None:
             _check_elements(parameter, array.dtype)
             return _pointer_to(name, array, memory).tobytes()
-    is_number = isinstance(value, Real | np.bool_ | ml_dtypes.bfloat16)
+    is_number = isinstance(value, Real | np.bool_) or type(value).__name__ == "bfloat16"
     is_bits = isinstance(value, np.integer) or not is_number
     if parameter.is_lenient and parameter.size == 2 and parameter.integer is None and is_bits:
         return _struct(parameter, value, memory)  # PTX declares a __half as a struct.

@@ -7,9 +7,7 @@ PTX's line information points. What neither tells stays as the PTX declares it.
 import re
 from collections.abc import Iterable
 
-import ml_dtypes
-import numpy as np
-
+from refnet._util.dtypes import dtype_named
 from refnet.compiler.cuda_cpp.mangling import demangled, function_name, qualified_name
 from refnet.emulator.frontends.c_arguments import CParameter, as_declared, typed
 from refnet.emulator.ptx.program import Parameter, Program
@@ -29,8 +27,8 @@ _NUMBERS = {
     **{"bool": "?", "char": "i1", "signed char": "i1", "unsigned char": "u1"},
     **{"short": "i2", "unsigned short": "u2", "int": "i4", "unsigned int": "u4"},
     **{"long": "i8", "unsigned long": "u8", "long long": "i8", "unsigned long long": "u8"},
-    **{"float": "f4", "double": "f8", "__half": "f2", "__nv_bfloat16": ml_dtypes.bfloat16},
-    **{"__nv_fp8_e4m3": ml_dtypes.float8_e4m3fn, "__nv_fp8_e5m2": ml_dtypes.float8_e5m2},
+    **{"float": "f4", "double": "f8", "__half": "f2", "__nv_bfloat16": "bfloat16"},
+    **{"__nv_fp8_e4m3": "float8_e4m3fn", "__nv_fp8_e5m2": "float8_e5m2"},
 }
 _VECTORS = {
     "__half2": ("__half", 2),
@@ -192,8 +190,11 @@ def _parameter(declared: Parameter, type_name: str) -> CParameter:
     # A reference is passed as a pointer, and `float (*) [4]` points to rows of floats.
     if pointer := re.fullmatch(r"(.*[^: ]) ?(?:[*&]|\(\* ?\) ?(?:\[\d+\])+)", type_name):
         element, length = _VECTORS.get(pointer[1], (pointer[1], 1))
-        dtype = np.dtype(_NUMBERS[element]) if element in _NUMBERS else None
+        dtype = dtype_named(_NUMBERS[element]) if element in _NUMBERS else None
         return typed(fallback, dtype, True, length) if fallback.is_pointer else fallback
-    if type_name in _NUMBERS and (dtype := np.dtype(_NUMBERS[type_name])).itemsize == declared.size:
+    if (
+        type_name in _NUMBERS
+        and (dtype := dtype_named(_NUMBERS[type_name])).itemsize == declared.size
+    ):
         return typed(fallback, dtype)
     return fallback

@@ -9,9 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
-
+from refnet._util.dtypes import dtype_named
 from refnet.compiler.architectures import Architecture, architecture
 from refnet.compiler.availability import require_nvidia_compiler
 from refnet.compiler.cuda_cpp import nvcc, nvrtc
@@ -40,9 +38,9 @@ Folder = str | os.PathLike[str]
 
 _TYPES = "refnet_parameter_types"  # a variable in the PTX; see refnet_prelude.cuh
 _LETTERS_THAT_NUMPY_LACKS = {
-    "E": ml_dtypes.bfloat16,
-    "x": ml_dtypes.float8_e4m3fn,
-    "y": ml_dtypes.float8_e5m2,
+    "E": "bfloat16",
+    "x": "float8_e4m3fn",
+    "y": "float8_e5m2",
 }
 _KERNEL = "refnet_kernel"  # a variable in nvcc's PTX, whose value is the kernel's symbol
 # These are looked for in the source, and in NVRTC's message, which quotes headers too.
@@ -226,6 +224,8 @@ def _typed(named: list[CParameter], types: str) -> list[CParameter]:
     parameters = []
     for position, parameter in enumerate(named):
         star, letter, length = (types[row * len(named) + position] for row in range(3))
-        dtype = None if letter == "V" else np.dtype(_LETTERS_THAT_NUMPY_LACKS.get(letter, letter))
+        dtype = (
+            None if letter == "V" else dtype_named(_LETTERS_THAT_NUMPY_LACKS.get(letter, letter))
+        )
         parameters.append(typed(parameter, dtype, star == "*", int(length)))
     return parameters

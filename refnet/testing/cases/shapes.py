@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refnet._util.dtypes import FLOAT_TYPES
+from refnet._util.dtypes import FLOAT_TYPES, dtype_named
 from refnet.core.checks import Shape
-from refnet.testing.numerics.precision import FLOAT8_TYPES, dtype_named
+from refnet.testing.numerics.precision import FLOAT8_TYPES
 from refnet.testing.sizes import Sizes
 
 # An axis's length is a sum of products, as in 2*half+1. Each factor is a size's name or a number.

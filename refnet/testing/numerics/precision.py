@@ -73,11 +73,6 @@ def float_type(given: Any, name: str = "dtype") -> np.dtype:
     return FLOAT_TYPES[word].dtype
 
 
-def dtype_named(name: str) -> np.dtype:
-    """Like `np.dtype`, which knows the types of ml_dtypes only once that has been imported."""
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
 def is_float8(dtype: np.dtype) -> bool:
     """Layers cannot store these, but an Op's inputs and outputs may have them."""
     return dtype.itemsize == 1 and dtype.name in FLOAT8_TYPES

@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.format import open_memmap
 
-from refnet.testing.numerics.precision import dtype_named, rounded
+from refnet._util.dtypes import dtype_named
+from refnet.testing.numerics.precision import rounded
 
 
 class UnusableFile(Exception):

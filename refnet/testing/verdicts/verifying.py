@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from refnet._util.dtypes import dtype_named
 from refnet._util.progress import with_progress_bar
 from refnet.core.layer import Layer
 from refnet.testing.cases.case import Case
 from refnet.testing.cases.request import Inputs
 from refnet.testing.numerics.passes import is_gradient
-from refnet.testing.numerics.precision import Precision, dtype_named, rounded, stated_precision
+from refnet.testing.numerics.precision import Precision, rounded, stated_precision
 from refnet.testing.numerics.reference import Expected
 from refnet.testing.operators import spec_of
 from refnet.testing.options import check_options_fit

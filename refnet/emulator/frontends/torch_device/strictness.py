@@ -59,5 +59,5 @@ _PLAIN = torch.Tensor, torch.nn.Parameter  # A subclass may keep its values anyw
 @cache
 def _needs_one_device(name: str) -> bool:
     operator = getattr(torch.ops.aten, name.strip("_"), None)
-    overloads = operator.op_overloads() if hasattr(operator, "op_overloads") else []
+    overloads: list[Any] = getattr(operator, "op_overloads", list)()
     return name in _ON_ONE_DEVICE or any(torch.Tag.pointwise in own.tags for own in overloads)

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from refnet._util.instrumentation import sample_size
@@ -201,6 +200,8 @@ class Tuning:
 
 def _epsilon(dtype: np.dtype) -> float:
     """The gap between 1 and the next number, or 0 for a type that does not round."""
+    import ml_dtypes  # which takes a second, so a program with no autotuning is spared it
+
     return float(ml_dtypes.finfo(dtype).eps) if "float" in dtype.name else 0.0
 
 
