@@ -75,20 +75,25 @@ def _nvcc() -> str | None:
     return find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
 
 
-def compile_object(source: Path, flags: Sequence[str], arch: Architecture) -> bytes:
-    """An object file for a shared library, with line numbers. It holds its PTX as plain text."""
+def compile_object(
+    source: Path, flags: Sequence[str], arch: Architecture, folder: Path = Path()
+) -> bytes:
+    """An object file for a shared library, with line numbers. It holds its PTX as plain text.
+
+    The compiler runs in `folder`, from which any relative path in the flags starts.
+    """
     host_flags = f"-fPIC,-g1,-idirafter,{HEADERS / 'missing_from_wheels'}"
     own = ["--compile", "-Xfatbin=-compress=false", f"-Xcompiler={host_flags}"]
-    return _compile(source, [*own, *flags], arch)
+    return _compile(source, [*own, *flags], arch, folder)
 
 
 def compile_ptx(source: Path, flags: Sequence[str], arch: Architecture) -> str:
     """The PTX of every kernel that the file defines or instantiates."""
     own = ["--ptx", "--x=cu", f"-Xcompiler=-idirafter,{HEADERS / 'missing_from_wheels'}"]
-    return _compile(source, [*own, *flags], arch).decode(errors="replace")
+    return _compile(source, [*own, *flags], arch, Path()).decode(errors="replace")
 
 
-def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
+def _compile(source: Path, flags: list[str], arch: Architecture, folder: Path) -> bytes:
     """A result is kept until the command, a compiler, the source or a header of it changes."""
     if reason := why_no_nvcc():
         raise RuntimeError(reason)
@@ -101,18 +106,17 @@ def _compile(source: Path, flags: list[str], arch: Architecture) -> bytes:
     ]
 
     def build() -> bytes:
-        with TemporaryDirectory() as folder:
-            output, rule = Path(folder, "output"), Path(folder, "dependencies")
-            _run([*command, "-o", str(output), "-MD", "-MF", str(rule)])
-            files = _prerequisites(os.fsdecode(rule.read_bytes()))
+        with TemporaryDirectory() as scratch:
+            output, rule = Path(scratch, "output"), Path(scratch, "dependencies")
+            _run([*command, "-o", str(output), "-MD", "-MF", str(rule)], folder)
+            files = _prerequisites(os.fsdecode(rule.read_bytes()), folder)
             return json.dumps([files, _digest(files)]).encode() + b"\n" + output.read_bytes()
 
     def is_current(stored: bytes) -> bool:
         files, digest = json.loads(stored.partition(b"\n")[0])
         return _digest(files) == digest
 
-    # A folder that is given as a relative path depends on where the command is run.
-    key = _key(command, os.getcwd(), _digest([str(source)]))
+    key = _key(command, str(folder.absolute()), _digest([str(source)]))
     return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
 
 
@@ -163,9 +167,9 @@ def _written(objects: Sequence[bytes], folder: str) -> list[str]:
     return list(map(str, files))
 
 
-def _run(command: list[str]) -> str:
+def _run(command: list[str], folder: Path | None = None) -> str:
     """Give all that the command prints."""
-    result = subprocess.run(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    result = subprocess.run(command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
     output = result.stdout.decode(errors="replace").strip()
     if not result.returncode:
         return output
@@ -175,10 +179,10 @@ def _run(command: list[str]) -> str:
     raise CompileError(output)
 
 
-def _prerequisites(rule: str) -> list[str]:
+def _prerequisites(rule: str, folder: Path) -> list[str]:
     """The files after the colon in a rule for make, where a backslash escapes a space."""
     names = re.findall(r"(?:\\ |\S)+", rule.partition(": ")[2].replace("\\\n", " "))
-    return [os.path.abspath(name.replace("\\ ", " ")) for name in names]
+    return [os.path.abspath(folder / name.replace("\\ ", " ")) for name in names]
 
 
 def _digest(files: Sequence[str]) -> str:

@@ -25,6 +25,7 @@ def install(*, max_instructions: int | None = MAX_INSTRUCTIONS, arch: str | None
     when_imported("triton.knobs", triton_kernels.turn_interpreter_off)
     when_imported("triton", partial(triton_kernels.install, options))
     when_imported("torch", torch_device.install)
+    when_imported("torch.utils.cpp_extension", torch_device.install_extensions)
     process.options = options
     emulator_is_installed.set()
     os.environ["REFNET_ARCH"] = str(options.arch)  # for the device's attributes, and for layers

@@ -29,8 +29,8 @@ extern {_POINTER}
 def link(objects: Sequence[bytes], flags: Sequence[str] = ()) -> str:
     """The path of a library, to be loaded. Its kernels register themselves as that happens."""
     _connect()
-    structs = Path(__file__).with_name("structs.cpp")
-    objects = [*objects, nvcc.compile_object(structs, ["-Xcompiler=-g0"], process.options.arch)]
+    structs, arch = Path(__file__).with_name("structs.cpp"), process.options.arch
+    objects = [*objects, nvcc.compile_object(structs, ["-Xcompiler=-g0"], arch, structs.parent)]
     calls = filter(dispatch.is_a_call, nvcc.undefined_symbols(objects))
     forwarding = _FORWARD + "".join(f"FORWARD({name})\n" for name in calls)
     path = _as_file(nvcc.link(objects, forwarding, flags))

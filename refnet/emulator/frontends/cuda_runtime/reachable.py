@@ -1,6 +1,7 @@
 """The memory that a launch from C++ can reach. Its pointers go to the kernel as they are."""
 
 import struct
+from typing import Any
 
 from refnet.emulator.frontends.c_arguments import CParameter
 from refnet.emulator.frontends.cuda_runtime.state import HEAP_SIZE, process
@@ -35,21 +36,21 @@ class Reachable(DeviceMemory):
             return super().explain(address)
         if (allocation := memory.find(address)) and allocation.freed_at:
             return f"in {allocation}, which was freed at {allocation.freed_at}"
-        for region in self.arguments:  # PyTorch's tensors have no margins.
-            record = region.record
-            if -NEAR <= (offset := address - record.host_address) < record.size + NEAR:
-                itemsize = record.itemsize or 1
-                unit = "element" if record.itemsize else "byte"
-                return (
-                    f"out of bounds: {unit} {offset // itemsize} of {region.name}, "
-                    f"which has {record.size // itemsize}"
-                )
         start = max((pointer for pointer in self._pointers if pointer <= address), default=0)
         if start and address - start < memory.MARGIN and not memory.find(start):
             return (
                 f"through {self._pointers[start]}, which is a host pointer. A kernel needs memory "
                 "from cudaMalloc, cudaMallocManaged or cudaMallocHost, or a tensor on the GPU"
             )
+        # PyTorch's tensors have no margins, and may lie close together.
+        for region in sorted(self.arguments, key=lambda r: _distance(address, r.record)):
+            if _distance(address, record := region.record) <= NEAR:
+                itemsize = record.itemsize or 1
+                unit = "element" if record.itemsize else "byte"
+                return (
+                    f"out of bounds: {unit} {(address - record.host_address) // itemsize} of "
+                    f"{region.name}, which has {record.size // itemsize}"
+                )
         return "which belongs to no allocation. It may be a host pointer, or far out of bounds"
 
     def malloc(self, size: int) -> int:
@@ -74,6 +75,10 @@ class Reachable(DeviceMemory):
                 region.clear()
         memory.free(allocation)
         return True
+
+
+def _distance(address: int, record: Any) -> int:
+    return max(record.host_address - address, address - record.host_address - record.size)
 
 
 def _name_of(allocation: Allocation, users: list[tuple[CParameter, int]]) -> str:

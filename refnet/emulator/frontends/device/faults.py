@@ -17,6 +17,12 @@ def called_from_c(function: F) -> F:
     return function
 
 
+def _would_lose_it(frame: FrameType) -> bool:
+    """Python ignores an error in a finalizer too, such as one of a tensor that C++ has dropped."""
+    is_finalizer = frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
+    return frame.f_code in _callbacks or is_finalizer or frame.f_code.co_name == "__del__"
+
+
 def _raise_in_python(error: BaseException) -> None:
     """Raise the error at this thread's next call or return, once C has gone back to Python.
 
@@ -25,7 +31,7 @@ def _raise_in_python(error: BaseException) -> None:
     """
 
     def raise_it(frame: FrameType, event: str, argument: object) -> None:
-        if not any(outer.f_code in _callbacks for outer, _ in traceback.walk_stack(frame)):
+        if not any(_would_lose_it(outer) for outer, _ in traceback.walk_stack(frame)):
             raise error.with_traceback(None)
 
     if getattr(sys.getprofile(), "__code__", None) is not raise_it.__code__:  # The first one wins.

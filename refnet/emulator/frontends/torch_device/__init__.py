@@ -10,7 +10,8 @@ autocast.py    the dtypes of mixed precision
 current.py     a thread's current stream, and where its new tensors go
 streams.py     `torch.cuda.Stream` and `torch.cuda.Event`
 card.py        what else `torch.cuda` says of the card
-patches.py     all that is replaced in PyTorch
+patches.py     all that is replaced in PyTorch, but for the building of extensions
+extensions/    `load` and `load_inline` of `torch.utils.cpp_extension`
 
 Triton works without PyTorch, so `current.py` and `streams.py` can be imported without it too.
 """
@@ -24,3 +25,11 @@ def install() -> None:
     from refnet.emulator.frontends.torch_device import patches
 
     patches.install()
+
+
+@once
+def install_extensions() -> None:
+    """Call this once `torch.utils.cpp_extension` has been imported."""
+    from refnet.emulator.frontends.torch_device.extensions import loading
+
+    loading.install()

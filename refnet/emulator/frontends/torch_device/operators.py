@@ -46,6 +46,10 @@ class Operators(TorchDispatchMode):
         side = state.requested or (
             Side.CARD if is_from_card else Side.HOST if inputs else state.default
         )
+        if getattr(options.get("device"), "type", None) == "cuda":  # as an extension's C++ asks
+            side, options = Side.CARD, options | {"device": torch.device("cpu")}
+        elif options.get("pin_memory"):
+            side, options = Side.PINNED, options | {"pin_memory": False}
         if not isinstance(op, torch._ops.OpOverload):  # such as `torch.cond`
             with torch._C.DisableTorchFunction():
                 result = op(*args, **options)

@@ -1,0 +1,60 @@
+// Operators for the dispatcher. With no Python bindings, this is the quickest extension to build.
+#include <ATen/ATen.h>
+#include <ATen/cuda/Atomic.cuh>
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/library.h>
+
+#include "factor.h"
+
+template <typename T>
+__global__ void sum_rows(at::PackedTensorAccessor32<T, 2> x, T* sums) {
+    gpuAtomicAdd(&sums[blockIdx.x], x[blockIdx.x][threadIdx.x]);
+}
+
+__global__ void scale(const float* x, float* y) {
+    y[threadIdx.x] = FACTOR * x[threadIdx.x] + OFFSET;
+}
+
+at::Tensor row_sums(const at::Tensor& x) {
+    const c10::cuda::OptionalCUDAGuard guard(at::device_of(x));
+    at::Tensor sums = at::zeros({x.size(0)}, x.options());
+    AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "row_sums", [&] {
+        sum_rows<scalar_t><<<x.size(0), x.size(1), 0, at::cuda::getCurrentCUDAStream()>>>(
+            x.packed_accessor32<scalar_t, 2>(), sums.data_ptr<scalar_t>());
+    });
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    return sums;
+}
+
+// It launches in the default stream, whichever is current. `copy` is dropped as it returns.
+at::Tensor scaled(const at::Tensor& x, int64_t threads) {
+    at::Tensor copy = x.clone(), y = at::empty({1024}, at::device(at::kCUDA).dtype(at::kFloat));
+    at::Tensor result = y.narrow(0, 0, x.numel());
+    scale<<<1, threads>>>(copy.data_ptr<float>(), y.data_ptr<float>());
+    return result;
+}
+
+std::vector<int64_t> says_cuda(const at::Tensor& x) {
+    const at::DeviceGuard guard(x.device());
+    return {x.is_cuda(), x.device().is_cuda(), x.type().is_cuda(), x.device().type() == at::kCUDA,
+            !x.is_cpu(), x.get_device() == 0};
+}
+
+std::vector<at::Tensor> moved(const at::Tensor& x) {
+    return {x.cuda(), x.cpu(), x.to(at::kCUDA, at::kDouble), x.to(at::kHalf), at::empty_like(x)};
+}
+
+int64_t warp_size(int64_t device) {
+    AT_CUDA_CHECK(cudaSetDevice(device));
+    const c10::cuda::CUDAGuard guard(device);
+    return at::cuda::getCurrentDeviceProperties()->warpSize;
+}
+
+TORCH_LIBRARY(ours, m) {
+    m.def("row_sums(Tensor x) -> Tensor");
+    m.def("scaled", scaled).def("says_cuda", says_cuda).def("moved", moved);
+    m.def("warp_size", warp_size);
+}
+
+TORCH_LIBRARY_IMPL(ours, CUDA, m) { m.impl("row_sums", row_sums); }
