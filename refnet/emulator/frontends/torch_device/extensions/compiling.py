@@ -42,7 +42,7 @@ def compile_object(source: Path, flags: list[str], folder: Path) -> bytes:
     """The last -O counts, and is for the host's code alone. tensors.cpp needs no inlining there."""
     includes = [HEADERS / "torch", *cpp_extension.include_paths(), sysconfig.get_path("include")]
     own = [f"-isystem={include}" for include in includes]
-    own += ["-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE", "-O0", "-Xcompiler=-fno-inline"]
+    own += ["-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE", "-O0", "-Xcompiler=-O0,-fno-inline"]
     return nvcc.compile_object(source, [*flags, *own], process.options.arch, folder)
 
 

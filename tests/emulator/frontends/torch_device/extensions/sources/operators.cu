@@ -42,7 +42,8 @@ std::vector<int64_t> says_cuda(const at::Tensor& x) {
 }
 
 std::vector<at::Tensor> moved(const at::Tensor& x) {
-    return {x.cuda(), x.cpu(), x.to(at::kCUDA, at::kDouble), x.to(at::kHalf), at::empty_like(x)};
+    return {x.cuda(), x.cpu(), x.to(at::kCUDA, at::kDouble), x.to(at::kHalf), at::empty_like(x),
+            at::scalar_tensor(1, x.options()), at::zeros({1})};
 }
 
 int64_t warp_size(int64_t device) {

@@ -25,7 +25,7 @@ arguments = {
     "build_directory": sys.argv[1],
     "is_python_module": False,
 }
-assert load(**arguments) == load(**arguments)  # Loading it again would define its operators twice.
+assert load(**arguments) == load(**arguments)  # A second copy would redefine the operators.
 print(sum("-o" in command for command in commands), "builds")
 ours = torch.ops.ours
 
@@ -37,8 +37,8 @@ host, card = torch.arange(4.0), torch.arange(4.0).cuda()
 assert ours.scaled(card, 4).tolist() == [1, 4, 7, 10]
 assert ours.says_cuda(card) == ours.says_cuda(card[:0].clone()) == [1] * 6
 assert ours.says_cuda(host) == [0] * 6
-assert [x.is_cuda for x in ours.moved(card)] == [True, False, True, True, True]
-assert [x.is_cuda for x in ours.moved(host)] == [True, False, True, False, False]
+assert [x.is_cuda for x in ours.moved(card)] == [True, False, True, True, True, True, False]
+assert [x.is_cuda for x in ours.moved(host)] == [True, False, True, False, False, False, False]
 assert [x.tolist() for x in ours.moved(card)[:4]] == [[0, 1, 2, 3]] * 4
 assert ours.moved(card)[0].data_ptr() == card.data_ptr()
 assert ours.warp_size(0) == 32
@@ -50,11 +50,11 @@ with pytest.raises(KernelError, match=line + "out of bounds: element 4 of 'x', w
     ours.scaled(card, 5)
 with pytest.raises(KernelError, match=line + "'x', which is a host pointer"):
     ours.scaled(host, 4)
-with pytest.raises(KernelError, match="operators.cu:34 .* the launch of kernel scale is refused"):
+with pytest.raises(KernelError, match=r"operators.cu:34 .* launch of kernel scale is refused"):
     ours.scaled(card, 2048)
 
 torch.cuda.synchronize()
 with torch.cuda.stream(torch.cuda.Stream()):
     assert ours.row_sums(torch.ones(1, 2, device="cuda")).tolist() == [2]
-    with pytest.raises(KernelError, match="scale in the default stream reads .* in a race"):
+    with pytest.raises(KernelError, match=r"scale in the default stream reads .* in a race"):
         ours.scaled(card, 4)
