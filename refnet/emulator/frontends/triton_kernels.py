@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refnet._util.tracebacks import hide_own_frames
 from refnet.compiler.architectures import Architecture
 from refnet.compiler.availability import emulator_is_installed
 from refnet.emulator.errors import KernelError, prefixed
@@ -16,6 +17,7 @@ from refnet.emulator.frontends.host_arrays import host_array
 from refnet.emulator.frontends.titles import title_of
 from refnet.emulator.frontends.torch_device import streams
 from refnet.emulator.frontends.torch_device.current import current_stream
+from refnet.emulator.frontends.triton_tuning.checks import Tuning
 from refnet.emulator.native.types import WARP
 from refnet.emulator.ptx.parser import parse
 from refnet.emulator.runtime.launch import CompiledKernel, Options, execute
@@ -65,7 +67,9 @@ def _driver(options: Options) -> Any:
     from refnet.compiler.triton.driver import Driver
 
     launch = partial(_execute, options)
-    return Driver(options.arch, properties.MULTIPROCESSORS, streams, _pointer, launch)
+    tune = partial(Tuning, options.every_config)
+    device = options.arch, properties.MULTIPROCESSORS, streams
+    return Driver(*device, _pointer, launch, tune, options.every_config)
 
 
 @dataclass
@@ -84,6 +88,7 @@ def _pointer(name: str, value: Any) -> _Pointer | None:
     return None if array is None else _Pointer(array, array.dtype)
 
 
+@hide_own_frames
 def _execute(options: Options, compiled: Any, grid: Dim3, args: tuple[Any, ...]) -> None:
     from refnet.compiler.triton.arguments import parameters
 
