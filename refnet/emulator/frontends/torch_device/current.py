@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from enum import Enum
 
 from refnet.emulator.frontends.device import streams
@@ -36,12 +36,3 @@ def placing(requested: Side | None, default: Side) -> Iterator[None]:
         yield
     finally:
         state.requested, state.default = before
-
-
-def new_tensors_on_the_card() -> AbstractContextManager[None]:
-    """Inside the block, a tensor that C++ makes from no other, as `at::zeros` does, is on the card.
-
-    C++ sees only CPU tensors, so it asks for the CPU when it means "where my arguments are". A
-    tensor that it computes from one on the card is on the card with or without this block.
-    """
-    return placing(None, Side.CARD)

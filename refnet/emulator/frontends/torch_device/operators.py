@@ -43,13 +43,7 @@ class Operators(TorchDispatchMode):
             return NotImplemented  # The subclass goes first, and we see what operators it calls.
         inputs = list(tensors_in([*args, *options.values()]))
         is_from_card = any(map(storages.is_on_card, inputs))
-        side = state.requested or (
-            Side.CARD if is_from_card else Side.HOST if inputs else state.default
-        )
-        if getattr(options.get("device"), "type", None) == "cuda":  # as an extension's C++ asks
-            side, options = Side.CARD, options | {"device": torch.device("cpu")}
-        elif options.get("pin_memory"):
-            side, options = Side.PINNED, options | {"pin_memory": False}
+        side, options = _side_of_results(options, inputs, is_from_card)
         if not isinstance(op, torch._ops.OpOverload):  # such as `torch.cond`
             with torch._C.DisableTorchFunction():
                 result = op(*args, **options)
@@ -69,6 +63,19 @@ class Operators(TorchDispatchMode):
         key = _CUDA if op.has_kernel_for_dispatch_key(_CUDA) else _CPU
         with self, functions.turned_on():
             return op.redispatch(torch._C.DispatchKeySet(key), *args, **options)
+
+
+def _side_of_results(
+    options: dict[str, Any], inputs: list[Any], is_from_card: bool
+) -> tuple[Side, dict[str, Any]]:
+    """With the options that the CPU can follow. Only an extension's C++ gets "cuda" this far."""
+    device = options.get("device")
+    if getattr(device, "type", None) == "cuda":
+        return Side.CARD, options | {"device": torch.device("cpu")}
+    if options.get("pin_memory"):
+        return Side.PINNED, options | {"pin_memory": False}
+    otherwise = Side.HOST if inputs or device is None else state.default
+    return state.requested or (Side.CARD if is_from_card else otherwise), options
 
 
 def _place(result: Any, side: Side, inputs: list[Any]) -> tuple[Any, list[Any]]:
