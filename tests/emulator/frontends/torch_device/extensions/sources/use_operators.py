@@ -1,4 +1,4 @@
-"""A program for `refnet run`, which loads operators.cu and calls each of its operators."""
+"""A program for `refnet run`, which builds one extension and calls each of its operators."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,8 @@ sys.addaudithook(lambda event, args: event == "subprocess.Popen" and commands.ap
 here = Path(__file__).parent
 arguments = {
     "name": "ours",
-    "sources": [str(here / "operators.cu")],
+    "sources": [str(here / "operators.cpp"), str(here / "kernels.cu")],
+    "extra_cflags": ["-O3", "-Wall"],
     "extra_cuda_cflags": [
         *("-O3 --use_fast_math", "-arch=sm_90", "-gencode", "arch=compute_75,code=sm_75"),
         *("-Xptxas", "-v", "-DOFFSET=1"),
@@ -45,12 +46,12 @@ assert ours.warp_size(0) == 32
 with pytest.raises(RuntimeError, match="CUDA error: invalid device ordinal"):
     ours.warp_size(1)
 
-line = r"(?s)operators.cu:16 `y\[threadIdx.x\] = FACTOR.*"
+line = r"(?s)kernels.cu:16 `y\[threadIdx.x\] = FACTOR.*"
 with pytest.raises(KernelError, match=line + "out of bounds: element 4 of 'x', which has 4"):
     ours.scaled(card, 5)
 with pytest.raises(KernelError, match=line + "'x', which is a host pointer"):
     ours.scaled(host, 4)
-with pytest.raises(KernelError, match=r"operators.cu:34 .* launch of kernel scale is refused"):
+with pytest.raises(KernelError, match=r"kernels.cu:28 .* launch of kernel scale is refused"):
     ours.scaled(card, 2048)
 
 torch.cuda.synchronize()

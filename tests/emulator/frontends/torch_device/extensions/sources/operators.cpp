@@ -1,38 +1,25 @@
 // Operators for the dispatcher. With no Python bindings, this is the quickest extension to build.
 #include <ATen/ATen.h>
-#include <ATen/cuda/Atomic.cuh>
 #include <ATen/cuda/CUDAContext.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
-#include "factor.h"
-
-template <typename T>
-__global__ void sum_rows(at::PackedTensorAccessor32<T, 2> x, T* sums) {
-    gpuAtomicAdd(&sums[blockIdx.x], x[blockIdx.x][threadIdx.x]);
-}
-
-__global__ void scale(const float* x, float* y) {
-    y[threadIdx.x] = FACTOR * x[threadIdx.x] + OFFSET;
-}
+void launch_sum_rows(const at::TensorBase& x, const at::TensorBase& sums, cudaStream_t stream);
+void launch_scale(const float* x, float* y, int threads);
 
 at::Tensor row_sums(const at::Tensor& x) {
     const c10::cuda::OptionalCUDAGuard guard(at::device_of(x));
     at::Tensor sums = at::zeros({x.size(0)}, x.options());
-    AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "row_sums", [&] {
-        sum_rows<scalar_t><<<x.size(0), x.size(1), 0, at::cuda::getCurrentCUDAStream()>>>(
-            x.packed_accessor32<scalar_t, 2>(), sums.data_ptr<scalar_t>());
-    });
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    launch_sum_rows(x, sums, at::cuda::getCurrentCUDAStream());
     return sums;
 }
 
-// It launches in the default stream, whichever is current. `copy` is dropped as it returns.
+// It launches in the default stream, whichever is current. After a fault it still calls an
+// operator and drops `copy`, and both of those run Python code.
 at::Tensor scaled(const at::Tensor& x, int64_t threads) {
     at::Tensor copy = x.clone(), y = at::empty({1024}, at::device(at::kCUDA).dtype(at::kFloat));
-    at::Tensor result = y.narrow(0, 0, x.numel());
-    scale<<<1, threads>>>(copy.data_ptr<float>(), y.data_ptr<float>());
-    return result;
+    launch_scale(copy.data_ptr<float>(), y.data_ptr<float>(), threads);
+    return y.narrow(0, 0, x.numel());
 }
 
 std::vector<int64_t> says_cuda(const at::Tensor& x) {
