@@ -135,7 +135,7 @@ def _without_devices(original: Function, *args: Any) -> None:
 
 
 def _profile_the_cpu(original: Function, *args: Any, **options: Any) -> None:
-    original(*args, **options | {"use_device": None, "use_cpu": True})
+    original(*args, **options | {"use_device": None, "use_cuda": False, "use_cpu": True})
 
 
 def _clone_storage(original: Function, storage: Any) -> Any:
