@@ -52,12 +52,11 @@ def compile_quickly(source: Path, flags: list[str], folder: Path) -> bytes:
     abridged = [*flags, "-DAT_PER_OPERATOR_HEADERS", f"-I{_abridged_headers(text, folder)}"]
 
     def attempt() -> bytes:
-        try:
+        with suppress(CompileError):
             compile_object(source, abridged, folder)
-        except CompileError:
-            compile_object(source, flags, folder)  # If this fails too, nothing is remembered.
-            return b"no"
-        return b"yes"
+            return b"yes"
+        compile_object(source, flags, folder)  # If this fails too, nothing is remembered.
+        return b"no"
 
     if cached(f"nvcc/abridges-{digest(repr((text, abridged)))}", attempt) == b"yes":
         with suppress(CompileError):  # One of the source's own headers may have changed since.
