@@ -82,11 +82,16 @@ def _nvcc() -> str | None:
     return find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")
 
 
-def compile_object(source: Path, flags: Sequence[str], arch: Architecture) -> bytes:
-    """An object file for a shared library, with line numbers. It holds its PTX as plain text."""
+def compile_object(
+    source: Path, flags: Sequence[str], arch: Architecture, folder: Path = Path()
+) -> bytes:
+    """An object file for a shared library, with line numbers. It holds its PTX as plain text.
+
+    The compiler runs in `folder`, from which any relative path in the flags starts.
+    """
     host_flags = f"-fPIC,-g1,-idirafter,{HEADERS / 'missing_from_wheels'}"
     own = ["--compile", "-Xfatbin=-compress=false", f"-Xcompiler={host_flags}"]
-    return _compile(source.absolute(), [*own, *flags], arch)
+    return _compile(source.absolute(), [*own, *flags], arch, folder)
 
 
 def compile_text(
@@ -97,14 +102,14 @@ def compile_text(
     source = Path("refnet_source.cu")
     made = {source.name: text, **headers}
     try:
-        return _compile(source, [*own, *flags], arch, made).decode(errors="replace")
+        return _compile(source, [*own, *flags], arch, Path(), made).decode(errors="replace")
     except CompileError as error:  # The last line would name a file that is gone.
         error.args = (re.sub(r"\s*\d+ errors? detected in the compilation of .*", "", str(error)),)
         raise
 
 
 def _compile(
-    source: Path, flags: list[str], arch: Architecture, made: Mapping[str, bytes] = {}
+    source: Path, flags: list[str], arch: Architecture, folder: Path, made: Mapping[str, bytes] = {}
 ) -> bytes:
     """A result is kept until the command, a compiler, the source or a header of it changes.
 
@@ -120,28 +125,25 @@ def _compile(
     ]
 
     def build() -> bytes:
-        with TemporaryDirectory() as folder:
-            output, rule = Path(folder, "output"), Path(folder, "dependencies")
+        with TemporaryDirectory() as scratch:
+            output, rule = Path(scratch, "output"), Path(scratch, "dependencies")
             for name, contents in made.items():
-                Path(folder, "made", name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, "made", name).write_bytes(contents)
-            inputs = [f"-I{folder}/made", f"{folder}/made/{source}"] if made else [str(source)]
+                Path(scratch, "made", name).parent.mkdir(parents=True, exist_ok=True)
+                Path(scratch, "made", name).write_bytes(contents)
+            inputs = [f"-I{scratch}/made", f"{scratch}/made/{source}"] if made else [str(source)]
             listing = ["-MD", "-MF", str(rule)]
             if "--preprocess" in flags:  # nvcc then refuses these, which the host's compiler takes.
                 listing = [f"-Xcompiler={','.join(listing)}"]
-            _run([*command, *inputs, *listing, "-o", str(output)])
-            files = _prerequisites(os.fsdecode(rule.read_bytes()))
-            files = [file for file in files if not file.startswith(folder)]
+            _run([*command, *inputs, *listing, "-o", str(output)], folder)
+            files = _prerequisites(os.fsdecode(rule.read_bytes()), folder)
+            files = [file for file in files if not file.startswith(scratch)]
             return json.dumps([files, _digest(files)]).encode() + b"\n" + output.read_bytes()
 
     def is_current(stored: bytes) -> bool:
         files, digest = json.loads(stored.partition(b"\n")[0])
         return _digest(files) == digest
 
-    # A folder that is given as a relative path depends on where the command is run. refnet's own
-    # sources use no such folder, so one build of them serves everywhere.
-    is_own = source.is_relative_to(Path(__file__).parents[2])
-    key = _key(command, str(source), made, is_own or os.getcwd(), _digest([str(source)]))
+    key = _key(command, str(source), made, str(folder.absolute()), _digest([str(source)]))
     return cached(f"nvcc/{key}", build, is_current).partition(b"\n")[2]
 
 
@@ -192,9 +194,9 @@ def _written(objects: Sequence[bytes], folder: str) -> list[str]:
     return list(map(str, files))
 
 
-def _run(command: list[str]) -> str:
+def _run(command: list[str], folder: Path | None = None) -> str:
     """Give all that the command prints."""
-    result = subprocess.run(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    result = subprocess.run(command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
     output = result.stdout.decode(errors="replace").strip()
     if not result.returncode:
         return output
@@ -207,10 +209,10 @@ def _run(command: list[str]) -> str:
     raise CompileError(output)
 
 
-def _prerequisites(rule: str) -> list[str]:
+def _prerequisites(rule: str, folder: Path) -> list[str]:
     """The files after the colon in a rule for make, where a backslash escapes a space."""
     names = re.findall(r"(?:\\ |\S)+", rule.partition(": ")[2].replace("\\\n", " "))
-    return [os.path.abspath(name.replace("\\ ", " ")) for name in names]
+    return [os.path.abspath(folder / name.replace("\\ ", " ")) for name in names]
 
 
 def _digest(files: Sequence[str]) -> str:
