@@ -192,9 +192,7 @@ def _parameter(declared: Parameter, type_name: str) -> CParameter:
         element, length = _VECTORS.get(pointer[1], (pointer[1], 1))
         dtype = dtype_named(_NUMBERS[element]) if element in _NUMBERS else None
         return typed(fallback, dtype, True, length) if fallback.is_pointer else fallback
-    if (
-        type_name in _NUMBERS
-        and (dtype := dtype_named(_NUMBERS[type_name])).itemsize == declared.size
-    ):
+    dtype = dtype_named(_NUMBERS[type_name]) if type_name in _NUMBERS else None
+    if dtype is not None and dtype.itemsize == declared.size:
         return typed(fallback, dtype)
     return fallback

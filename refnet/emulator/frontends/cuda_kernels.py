@@ -224,8 +224,7 @@ def _typed(named: list[CParameter], types: str) -> list[CParameter]:
     parameters = []
     for position, parameter in enumerate(named):
         star, letter, length = (types[row * len(named) + position] for row in range(3))
-        dtype = (
-            None if letter == "V" else dtype_named(_LETTERS_THAT_NUMPY_LACKS.get(letter, letter))
-        )
+        type_name = _LETTERS_THAT_NUMPY_LACKS.get(letter, letter)
+        dtype = None if letter == "V" else dtype_named(type_name)
         parameters.append(typed(parameter, dtype, star == "*", int(length)))
     return parameters

@@ -173,6 +173,14 @@ def test_what_may_be_on_the_host_and_what_may_not():
         double_through[(1,)](torch.tensor([x.data_ptr()], device="cuda"), host)
 
 
+def test_unwritten_memory_shows():
+    x = ones()
+    for y in (torch.empty(4, device="cuda"), torch.empty_like(x), x.new_empty(4)):
+        double[(1,)](y)
+        assert y.isnan().all()
+    assert x.tolist() == [1, 1, 1, 1]
+
+
 def test_the_default_device():
     with torch.device("cuda"):
         assert nn.Linear(2, 2).weight.is_cuda

@@ -19,8 +19,9 @@ from refnet.emulator.frontends.torch_device.current import Side, state
 from refnet.emulator.frontends.torch_device.storages import side_of, storage_of, tensors_in
 from refnet.emulator.machine.state import Verb
 
+_EMPTY = re.compile(r"(new_)?empty.*")
 # These leave their results unwritten, or change only a tensor's shape or storage.
-_TOUCHES_NOTHING = re.compile(r"(new_)?empty.*|resize_.*|set_")
+_TOUCHES_NOTHING = re.compile(rf"{_EMPTY.pattern}|resize_.*|set_")
 # These use only the shape of their first argument, or only the elements that the others choose.
 # Counting all its bytes would find races in correct programs.
 _SKIPS_THE_FIRST = re.compile(
@@ -116,6 +117,11 @@ def _run_on_card(op: Any, args: Any, options: dict[str, Any], side: Side, inputs
     used = [*_used(op, name, given), *((Verb.WRITES, tensor) for tensor in new)]
     for tensor in inputs:
         storages.follow(storage_of(tensor))
+    if _EMPTY.fullmatch(
+        name
+    ):  # Fresh memory is often zeros, which would hide a kernel that reads it.
+        for tensor in new:
+            storages.poison(storage_of(tensor))
     if _TOUCHES_NOTHING.fullmatch(name) or torch.Tag.inplace_view in op.tags:
         return result
 

@@ -14,7 +14,7 @@ from refnet.emulator.frontends.device import memory, operations
 from refnet.emulator.frontends.device.memory import Allocation, Kind
 from refnet.emulator.frontends.device.ranges import Strided
 from refnet.emulator.frontends.torch_device.current import Side, state
-from refnet.emulator.machine.state import Verb
+from refnet.emulator.machine.state import POISON, Verb
 
 
 @dataclass
@@ -88,6 +88,12 @@ def follow(storage: Any) -> None:
             usage.current += storage.nbytes()
             usage.peak = max(usage.peak, usage.current)
         _adopted[storage] = new, free
+
+
+def poison(storage: Any) -> None:
+    """Floats become NaN, and integers -1, as in any other unwritten memory of the device's."""
+    if storage is not None and storage in _adopted and storage.nbytes():
+        memory.host_bytes(storage.data_ptr(), storage.nbytes()).fill(POISON)
 
 
 def resize(storage: Any, size: int) -> Any:
