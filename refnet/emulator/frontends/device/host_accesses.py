@@ -76,23 +76,23 @@ def _on_fault(address: int) -> bool:
     for span, _, owner in _protected:  # One finding is enough for a loop over an array.
         if owner is hits[0][1]:
             pages.protect(span.start, len(span), Protection.READ_WRITE)
-    try:
-        _check(address, *hits[-1])
+    protection, allocation = hits[-1]
+    try:  # Only a write faults on a read-only page. On a closed one, it may have been a read.
+        check(allocation, np.array([[address, address + 1]]), protection == Protection.READ)
     except KernelError as error:
         faults.stop_with(error)
     return True
 
 
-def _check(address: int, protection: Protection, allocation: Allocation) -> None:
-    """Only a write faults on a read-only page. On a closed one, it may have been a read."""
-    byte, is_write = np.array([[address, address + 1]]), protection == Protection.READ
+def check(allocation: Allocation, ranges: np.ndarray, is_write: bool) -> None:
+    """Report it if the host may not yet use these bytes. A caller that knows them can ask too."""
     for access, work in reversed(races.unfinished(allocation)):
         conflicts = is_write or access.verb != Verb.READS
-        if conflicts and first_overlap(byte, access.where.ranges()):
+        if conflicts and (overlap := first_overlap(ranges, access.where.ranges())):
             place, doing = here(), "reading" if access.verb == Verb.READS else "writing"
             error = KernelError(
                 f"{place}: the host {'writes' if is_write else 'uses'} byte "
-                f"{address - allocation.address} of {allocation} in a race with {work.name} in "
+                f"{overlap[0] - allocation.address} of {allocation} in a race with {work.name} in "
                 f"{work.stream.name}, which is asynchronous, and on a GPU may still be {doing} "
                 f"it. That began at {work.place}. Synchronize with the stream, an event or the "
                 "device first"
