@@ -129,6 +129,7 @@ def with_gaps_and_backwards(x):
 
 @on_each_device
 @pytest.mark.thorough
+@pytest.mark.exhaustive(device=["cpu"])
 def test_any_memory_layout_gives_the_same_bits(example, device):
     layer, inputs, dy = call_of(example, device)
     expected = bits_of_results(*run(layer, *inputs, dy=dy, **TRAINING))

@@ -136,6 +136,7 @@ def test_an_interrupted_run_saves_the_steps_that_it_took(fine_tune, tmp_path, mo
     assert weights(tmp_path / "fine-tuned") == weights(tmp_path / "two")
 
 
+@pytest.mark.exhaustive
 def test_ten_adamw_steps_on_distilgpt2_give_pytorchs_losses(torch):
     """Without dropout, whose masks differ. The decay is large enough to show in the losses."""
     name, options = "distilbert/distilgpt2", {"lr": 1e-4, "weight_decay": 5.0}

@@ -45,6 +45,7 @@ def both_passes(function, inputs, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive(dtype=["float32"])
 def test_it_agrees_with_pytorch(name, dtype, launched):
     case, random = CASES[name], torch.Generator().manual_seed(0)
     inputs = [

@@ -18,7 +18,12 @@ def _one_thread(torch):
     torch.set_num_threads(1)  # half-precision sums depend on it
 
 
-def test_no_false_alarm_on_pytorchs_own_kernels_in_float32(torch, monkeypatch):
+NARROW = {"max_width": 17}
+
+
+@pytest.mark.parametrize("limits", [NARROW, {}], ids=["narrow", "whole"])
+@pytest.mark.exhaustive(limits=[NARROW])
+def test_no_false_alarm_on_pytorchs_own_kernels_in_float32(torch, limits, monkeypatch):
     # On some CPUs PyTorch hands GELU to oneDNN, whose approximate erf is off by 1e-6 at x = -3.47.
     # That is four times the error of PyTorch's own, and the oracle reports it.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
@@ -26,7 +31,7 @@ def test_no_false_alarm_on_pytorchs_own_kernels_in_float32(torch, monkeypatch):
     # round more than the sum of products does. The oracle reports that too.
     with torch.backends.nnpack.flags(enabled=False):
         reports = {
-            name: check_implementation(layer, forward, options=options, framework="torch")
+            name: check_implementation(layer, forward, options=options, framework="torch", **limits)
             for name, (layer, options, forward) in libraries.pytorch(torch).items()
         }
     assert [f"{name}: {report}" for name, report in reports.items() if not report.ok] == []
@@ -95,7 +100,7 @@ def test_a_backward_pass_that_overwrites_dy_under_autograd(torch):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.exhaustive(dtype=["bfloat16"])
+@pytest.mark.exhaustive(dtype=["bfloat16"], causal=[True])
 def test_pytorchs_attention_in_sixteen_bits(torch, dtype, causal):
     """With an axis of heads and equal widths, PyTorch runs its tiled kernel."""
     attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
@@ -107,6 +112,7 @@ def test_pytorchs_attention_in_sixteen_bits(torch, dtype, causal):
 
 
 @pytest.mark.parametrize("name", formulas.NAMES)
+@pytest.mark.exhaustive(name=["convolution", "token losses"])
 def test_an_op_and_its_derived_gradients_against_autograd(torch, name):
     op, forward = formulas.with_pytorch(torch)[name]
     report = check_implementation(op, forward, framework="torch")

@@ -39,6 +39,7 @@ def test_a_planted_fault_is_caught_and_explained(name, shared_cases):
 
 @pytest.mark.parametrize("name", VARIANTS)
 @pytest.mark.thorough
+@pytest.mark.exhaustive(name=[name for name in VARIANTS if not name.startswith("linear")])
 def test_a_correct_variant_passes_even_when_strict(name, shared_cases):
     layer, options, functions = VARIANTS[name]
     narrow = [case for seed in (1, 2) for case in shared_cases(layer, options, seed, max_width=8)]

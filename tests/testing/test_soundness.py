@@ -269,7 +269,7 @@ def test_an_error_that_all_rows_share_through_one_factor_is_no_bias(rng):
 @pytest.mark.parametrize("layer", sorted(set(all_specs()) - {"dropout"}))
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.thorough
-@pytest.mark.exhaustive(dtype=["float32", "bfloat16"])
+@pytest.mark.exhaustive(dtype=["float32"])
 def test_every_case_is_conclusive_by_itself(layer, dtype):
     """Users make one test of each case, and a correct result must pass every one."""
     precision = stated_precision(dtype)

@@ -78,6 +78,7 @@ print(tries, sorted(moments), signal.getsignal(signal.SIGINT) is signal.default_
     ],
 )
 @pytest.mark.thorough
+@pytest.mark.exhaustive(moments=["numba.cuda.dispatcher refnet.cuda.language os.rename"])
 def test_a_first_call_works_after_ctrl_c(moments, executor, tmp_path):
     environment = {"REFNET_EXECUTOR": executor, "REFNET_CACHE_DIR": str(tmp_path)}
     done = python("-c", INTERRUPTS, *moments.split(), **environment)

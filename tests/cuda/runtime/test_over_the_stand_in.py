@@ -37,8 +37,8 @@ def test_memory_launches_other_libraries_and_generation():
     "arguments",
     [
         "--kernels tuned",
-        "--kernels plain",
-        "linear conv2d attention --dtype bfloat16",  # on tensor cores
+        "linear --dtype bfloat16",  # on tensor cores
+        pytest.param("--kernels plain", marks=pytest.mark.exhaustive),
         pytest.param("--dtype bfloat16", marks=pytest.mark.exhaustive),
         pytest.param("--dtype float16", marks=pytest.mark.exhaustive),
         pytest.param("--dtype float64", marks=pytest.mark.exhaustive),

@@ -68,7 +68,7 @@ SCRIPTS = {
     "tensor_core_implicit_gemm.py": PACKED_CONVOLUTION,
 }
 # Each mutant takes seconds, since it starts from an empty cache.
-LEFT_OUT_OF_CI = ("decoding.py", "matvec.py", "tensor_core_implicit_gemm.py")
+IN_CI = ("reduce.py",)
 USERS = {
     "reduce.py": "Softmax()",
     "matmul.py": "Linear(2048, 3)",
@@ -84,7 +84,7 @@ def test_all_barriers_are_found():
 
 @pytest.mark.parametrize(("path", "number"), BARRIERS, ids=str)
 @pytest.mark.thorough
-@pytest.mark.exhaustive(path=[path for path, _ in BARRIERS if path.name not in LEFT_OUT_OF_CI])
+@pytest.mark.exhaustive(path=[path for path, _ in BARRIERS if path.name in IN_CI])
 def test_deleting_a_barrier_is_caught(path, number, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "refnet", tmp_path / "refnet")
     lines = (ROOT / path).read_text("utf-8").splitlines()

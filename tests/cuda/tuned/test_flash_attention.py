@@ -109,6 +109,7 @@ def test_edges_groups_and_bands(queries, keys, features, values, options, dtype,
     [("float16", None), ("bfloat16", "bool"), ("float16", "float16"), ("bfloat16", "float32")],
 )
 @pytest.mark.thorough
+@pytest.mark.exhaustive(features=[24])
 def test_each_width_and_kind_of_mask(features, values, dtype, kind, rng):
     inputs = normal(rng, dtype, (2, 2, 70, features), (2, 1, 83, features), (2, 1, 83, values))
     for shape, causal in [((2, 1, 70, 83), True), ((2, 1, 83), False), ((70, 1), False)]:

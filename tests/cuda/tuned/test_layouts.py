@@ -52,6 +52,7 @@ def test_widths(width, rng):
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("width", [256, 257, 264, 16_384, 32_776, 32_777])
 @pytest.mark.thorough
+@pytest.mark.exhaustive(dtype=["float16"], width=[257, 32_776])
 def test_widths_in_other_types(width, dtype, rng):
     check_rows(rng.normal(size=(2, width)).astype(dtype), -1, rng)
 

@@ -66,6 +66,7 @@ def test_small_integers_are_exact(batch, m, n, k, transposed, dtype, rng):
 @needs_tensor_cores
 @each_layout
 @each_type
+@pytest.mark.exhaustive(dtype=["float16"], transposed=TRANSPOSED[:2])
 def test_the_large_tile(transposed, dtype, launches, monkeypatch, rng):
     assert_exact((32,), 129, 131, 35, False, transposed, dtype, rng)
     monkeypatch.setattr("refnet.cuda.tuned.tensor_core_matmul.BUSY_BLOCKS", 1)
@@ -192,6 +193,7 @@ def test_without_tensor_cores_the_other_kernel_does_the_job():
 
 
 @pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_compiling_is_announced_once_and_only_while_the_cache_is_cold(tmp_path):
     settings = {"REFNET_EXECUTOR": "emulator", "REFNET_ARCH": "sm_80"}
     for notices in (1, 0):

@@ -43,9 +43,9 @@ def define(form):
 
 
 @pytest.mark.thorough(opcode=["setp"], combined=[False])
-@pytest.mark.exhaustive(combined=[False])
 @pytest.mark.parametrize("combined", [False, True])
 @pytest.mark.parametrize("opcode", ["setp", "set"])
+@pytest.mark.exhaustive(opcode=["setp"], combined=[False])
 def test_comparison(opcode, combined):
     """Of the thousands of forms with .and, .or or .xor, only the exhaustive run goes beyond lt."""
 
