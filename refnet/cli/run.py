@@ -18,6 +18,7 @@ from refnet.compiler.availability import simulating, why_no_compiler
 from refnet.compiler.cuda_cpp import nvcc
 
 OPTIONS_COME_FIRST = {"allow_interspersed_args": False}  # what follows the script goes to it
+HEADER_SUFFIXES = (".h", ".cuh", ".hpp")
 PACKAGE = Path(refnet.__file__).parent
 
 
@@ -53,7 +54,8 @@ def run(
 ) -> None:
     """Run an unchanged program on the emulator, with the sanitizer on.
 
-    It may be in CUDA C++, or use Numba, Triton or PyTorch.
+    It may be in CUDA C++, or use Numba, Triton or PyTorch. Flags for nvcc, such as -std=c++20,
+    go in the environment variable NVCC_APPEND_FLAGS.
     """
     try:
         target = architecture(arch)
@@ -99,6 +101,8 @@ def _command_for_cpp(program: list[str], flags: list[str]) -> list[str]:
     """The sources end at the first word that names none, or at `--`."""
     sources = list(takewhile(lambda word: word.endswith(nvcc.SUFFIXES), program))
     arguments = program[len(sources) :]
+    if arguments and arguments[0].endswith(HEADER_SUFFIXES):
+        fail(f"{arguments[0]!r} is a header. Leave it out, and give its folder with -I if need be")
     arguments = arguments[1:] if arguments[:1] == ["--"] else arguments
     for source in sources:
         if not Path(source).is_file():

@@ -41,6 +41,8 @@ _LIBRARIES = {
     "nvjpeg": "nvJPEG",
     "nvml": "NVML",
     "nvrtc": "NVRTC",
+    "nvtx": "NVTX",
+    "nvToolsExt": "NVTX",
     **dict.fromkeys(("torch/", "ATen/", "c10/", "pybind11/"), "PyTorch"),
 }
 

@@ -121,6 +121,7 @@ class Region(Struct):
     space: i32
     itemsize: i32  # of an array's elements, or 0 if that is not known
     is_writable: bool
+    is_variable: bool  # whether the kernel names it, although it is listed with the arguments
     shadow: Bytes  # the sanitizer's
     shadow_start: i64  # where the region lies in that, which overlapping arrays share
     touched: Array[Touched]  # the sanitizer's too: one for each verb

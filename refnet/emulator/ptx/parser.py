@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ def link(
     modules: list[Module],
     kernel: Function,
     listing: str | None = None,
-    first_variables: Iterable[str] = (),
+    first_variables: Mapping[str, int] = {},
 ) -> Program:
     """`listing` names the PTX's own text, which messages quote if the source is not at hand."""
     program = Program(kernel.name)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -28,6 +28,7 @@ class Linker:
         self._names: dict[Declaration, str] = {}
         self._narrow, self._wide = narrow_addresses(), wide_addresses()
         self._bytes: Counter[str] = Counter()  # by state space
+        self._given: Mapping[str, int] = {}
         self._uninitialized: list[tuple[Declaration, Module]] = []
 
     def find(self, name: str, module: Module) -> tuple[Function | Declaration | None, Module]:
@@ -39,12 +40,14 @@ class Linker:
         found, owner = self.find(name, module)
         return self.add(found, owner, found.space) if isinstance(found, Declaration) else None
 
-    def add_first(self, names: Iterable[str]) -> None:
+    def add_first(self, addresses: Mapping[str, int]) -> None:
         """Kernels that begin with the same variables agree on their addresses, and may share them.
 
+        One in global memory gets the address that is given, by which the host knows it.
         One that holds the address of a function stays zero. Only a call through it is refused.
         """
-        for name in names:
+        self._given = addresses
+        for name in addresses:
             with suppress(LoadError):
                 self.module_variable(name, self._modules[0])
 
@@ -71,7 +74,7 @@ class Linker:
         elif space in ("shared", "local", "const"):  # their pointers may have only 32 bits
             address = next(itertools.chain(self._narrow, self._wide))
         else:
-            address = next(self._wide)
+            address = self._given.get(name) or next(self._wide)
         self._declare(name, declared, space, address)
         self._names[declared] = name
         if declared.initializer:

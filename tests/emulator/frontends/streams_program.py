@@ -143,6 +143,34 @@ def test_the_host_reads_a_kernels_result_too_early(allocate, two, x):
         y.sum()
 
 
+@on_linux
+def test_part_of_a_page_is_held_back_and_the_rest_stays_open(two, x, y, tmp_path):
+    pinned = cuda.pinned_array(64, np.float32)
+    np.full(32, 5, np.float32).tofile(path := tmp_path / "fives")
+    x[:32].copy_to_host(pinned[:32], two[0])
+    with path.open("rb", buffering=0) as file:
+        file.readinto(pinned[32:])
+    assert np.isnan(pinned[:32]).all()
+    two[0].synchronize()
+    assert pinned.tolist() == [1] * 32 + [5] * 32
+
+    y[:32].copy_to_device(pinned[:32], two[0])
+    pinned[3] = 7
+    with pytest.raises(KernelError, match=r"the host has by now written byte 1[2-5] "):
+        two[0].synchronize()
+
+
+def test_an_event_is_timed_only_once_it_is_reached(x, y):
+    start, end = cuda.event(), cuda.event()
+    start.record()
+    add[1, 64](x, y)
+    end.record()
+    with pytest.raises(Exception, match="NOT_READY"):
+        start.elapsed_time(end)
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+
+
 def test_a_launch_that_copies_an_array_back_waits_for_it(x):
     y = cuda.pinned_array(N, np.float32)
     y[:] = 1

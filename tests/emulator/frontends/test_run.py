@@ -27,7 +27,7 @@ def script(folder, source, name="program.py"):
 def test_a_projects_gpu_tests_pass():
     result = refnet_run("-m", "pytest", "--noconftest", "-q", PROGRAM, STREAMS)
     assert result.returncode == 0, result.stdout + result.stderr
-    expected = "40 passed, 3 skipped" if why_no_nvidia_compiler() else "42 passed, 1 skipped"
+    expected = "42 passed, 3 skipped" if why_no_nvidia_compiler() else "44 passed, 1 skipped"
     assert expected in result.stdout
     assert "on the emulator of sm_80, not on a GPU" in result.stderr
 

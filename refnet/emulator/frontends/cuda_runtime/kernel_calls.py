@@ -68,7 +68,7 @@ def __cudaRegisterFatBinaryEnd(handle: int) -> None:
     """Give the variables their initial values."""
     if (file := modules.files[handle]).variables:
         scratch = Program("")
-        Linker(scratch, [file.module]).add_first(file.variables)
+        Linker(scratch, [file.module]).add_first(file.addresses)
         for symbol in file.variables.keys() & scratch.variables.keys():
             initial = np.frombuffer(scratch.variables[symbol].initial, np.uint8)
             file.variables[symbol].data[: len(initial)] = initial

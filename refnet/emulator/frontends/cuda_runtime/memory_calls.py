@@ -68,7 +68,21 @@ def cudaMallocPitch(pointer: c_uint64, pitch: c_uint64, width: int, height: int)
     cudaMalloc(pointer, pitch.value * height)
 
 
-cudaMallocAsync = cudaMallocFromPoolAsync = cudaMalloc
+def cudaMallocAsync(pointer: c_uint64, size: int, stream: Stream) -> None:
+    """Until the stream gets here, no other stream may use the memory."""
+    cudaMalloc(pointer, size)
+    if size:
+        _use_all_of(memory.require(pointer.value), "cudaMallocAsync", stream)
+
+
+def cudaMallocFromPoolAsync(pointer: c_uint64, size: int, pool: int, stream: Stream) -> None:
+    cudaMallocAsync(pointer, size, stream)
+
+
+def _use_all_of(allocation: Allocation, name: str, stream: Stream) -> None:
+    operations.enqueue(name, stream, [("", Verb.WRITES, Strided.of(allocation.data))])
+
+
 cudaHostAlloc = cudaMallocHost
 
 
@@ -148,8 +162,7 @@ def cudaFreeAsync(address: int, stream: Stream) -> None:
     if address:
         allocation = _to_be_freed(address, "cudaFree")
         with operations.on_device():
-            use = ("", Verb.WRITES, Strided.of(allocation.data))
-            operations.enqueue("cudaFreeAsync", stream, [use])
+            _use_all_of(allocation, "cudaFreeAsync", stream)
             memory.free(allocation)
 
 

@@ -31,6 +31,10 @@ class ObjectFile:
     def module(self) -> Module:
         return read_module(self.ptx)
 
+    @property
+    def addresses(self) -> dict[str, int]:
+        return {symbol: variable.address for symbol, variable in self.variables.items()}
+
 
 @dataclass(eq=False)
 class Kernel:
@@ -43,7 +47,7 @@ class Kernel:
         file, name = self.file, kernel_name(self.symbol)
         with prefixed(f"kernel {name}"):
             function = find_kernel([file.module], self.symbol)
-            program = link([file.module], function, first_variables=file.variables)
+            program = link([file.module], function, first_variables=file.addresses)
             compiled = compiled_kernel(file.ptx, program, name, compiler="nvcc")
         compiled.resources = partial(nvcc.resources, file.ptx, self.symbol)
         for symbol, data in compiled.variables.items():

@@ -10,11 +10,14 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from refnet._util.tables import without_escapes
 from refnet.compiler.cuda_cpp import nvcc
+from refnet.compiler.cuda_cpp.mangling import demangled
 from refnet.compiler.cuda_cpp.nvrtc import CompileError
 from refnet.emulator.errors import KernelError, LoadError
 from refnet.emulator.frontends.cuda_runtime import library, state
@@ -25,6 +28,8 @@ from refnet.emulator.frontends.device.places import here
 from refnet.emulator.tools.findings import report
 
 FAULT, CANNOT_RUN = 1, 2  # exit statuses
+
+_flushers: list[Callable[[], object]] = [lambda: ctypes.CDLL(None).fflush(None)]
 
 
 def run(sources: list[str], flags: list[str], arguments: list[str]) -> NoReturn:
@@ -43,13 +48,15 @@ def run(sources: list[str], flags: list[str], arguments: list[str]) -> NoReturn:
     libc.__cxa_atexit(_at_exit, None, None)  # The first to be registered is the last to run.
     _crash_handler.install()
     try:
-        main = ctypes.CDLL(path).main
+        loaded = ctypes.CDLL(path)
     except OSError as error:
-        _stop(CompileError(f"the program does not link: {str(error).removeprefix(f'{path}: ')}"))
+        symbol = str(error).rpartition(": ")[2]
+        _stop(CompileError(f"the program does not link, as no source defines {demangled(symbol)}"))
+    _flushers.append(loaded.refnet_flush_cout)
     words = [*map(os.fsencode, [os.path.splitext(sources[0])[0], *arguments])]
     buffers = list(map(ctypes.create_string_buffer, words))  # A program may change its arguments.
     argv = (ctypes.c_void_p * (len(words) + 1))(*map(ctypes.addressof, buffers))
-    libc.exit(main(len(words), argv, ctypes.c_void_p.in_dll(libc, "environ")))
+    libc.exit(loaded.main(len(words), argv, ctypes.c_void_p.in_dll(libc, "environ")))
     raise AssertionError("exit has returned")
 
 
@@ -78,14 +85,17 @@ def _stop(error: BaseException) -> NoReturn:
 def _finish_output() -> None:
     """The program's own output comes first. Python's exit functions then print the profile."""
     show_what_kernels_printed(everything=True)
-    ctypes.CDLL(None).fflush(None)
+    for flush in reversed(_flushers):
+        flush()
     atexit._run_exitfuncs()
     sys.stdout.flush()
 
 
-def _on_crash(address: int) -> bool:
-    """Explain a segmentation fault, if it is in or near the device's memory."""
+def _on_crash(address: int, context: int) -> bool:
+    """Explain a segmentation fault. If it is not near the device's memory, it goes on as usual."""
     if (allocation := memory.find(address)) is None:
+        signal.alarm(10)  # If the crash was inside malloc, the next lines may never finish.
+        print(f"error: {here()}: a segmentation fault, at address {address:#x}", file=sys.stderr)
         return False
     offset = address - allocation.address
     if allocation.freed_at:
@@ -99,7 +109,10 @@ def _on_crash(address: int) -> bool:
         problem = (
             f"memory out of bounds: byte {offset} of {allocation}, which has {allocation.size}"
         )
-    _stop(KernelError(f"{here()}: the host uses {problem}"))
+    error = KernelError(f"{here()}: the host uses {problem}")
+    with suppress(KernelError):
+        report(error, "a crash")  # for the list of --keep-going
+    _stop(error)
 
 
 _crash_handler = pages.FaultHandler(_on_crash)

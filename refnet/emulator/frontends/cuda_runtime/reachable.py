@@ -3,11 +3,14 @@
 import struct
 from typing import Any
 
+import numpy as np
+
 from refnet.emulator.frontends.c_arguments import CParameter
 from refnet.emulator.frontends.cuda_runtime.state import HEAP_SIZE, process
 from refnet.emulator.frontends.device import memory
 from refnet.emulator.frontends.device.memory import Allocation
 from refnet.emulator.frontends.device.operations import DeviceMemory
+from refnet.emulator.machine.state import Space
 from refnet.emulator.runtime.memory import FROM_MALLOC
 
 NEAR = 2**12  # bytes. A stray access this close to an array is taken to be meant for it.
@@ -30,6 +33,14 @@ class Reachable(DeviceMemory):
             pointee = pairs[0][0].pointee
             itemsize = 0 if pointee is None else pointee.itemsize * pairs[0][0].vector_length
             self.add_allocation(_name_of(allocation, pairs), allocation, itemsize)
+
+    def add_variable(self, name: str, space: Space, address: int, data: np.ndarray) -> None:
+        """A __device__ variable has the address of its allocation, as any other pointer does."""
+        if space == Space.GLOBAL and (allocation := memory.find(address)):
+            self.add_allocation(name, allocation)
+            self.arguments[-1].record.is_variable = True
+        else:
+            super().add_variable(name, space, address, data)
 
     def explain(self, address: int) -> str:
         if 0 <= address < 2**16:

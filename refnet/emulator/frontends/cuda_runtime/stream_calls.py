@@ -4,7 +4,7 @@ import ctypes
 from ctypes import c_float, c_int, c_uint64
 
 from refnet.emulator.frontends.cuda_runtime.arguments import Int
-from refnet.emulator.frontends.cuda_runtime.errors import Refusal
+from refnet.emulator.frontends.cuda_runtime.errors import Mistake, Refusal
 from refnet.emulator.frontends.device import operations, streams
 from refnet.emulator.frontends.device.streams import Event, Stream
 
@@ -102,6 +102,9 @@ def cudaEventSynchronize(event: Event) -> None:
 def cudaEventElapsedTime(milliseconds: c_float, start: Event, end: Event) -> None:
     if (elapsed := start.milliseconds_until(end)) is None or _untimed & {start.handle, end.handle}:
         raise Refusal("InvalidResourceHandle")
+    if not (start.is_reached and end.is_reached):
+        problem = "is given an event that a GPU may not have reached. Call cudaEventSynchronize"
+        raise Mistake(problem, "NotReady")
     milliseconds.value = elapsed
 
 

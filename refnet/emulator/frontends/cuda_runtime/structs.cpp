@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <iostream>
 
 extern "C" {
 
@@ -10,6 +11,9 @@ const char* refnetDeviceName();
 cudaMemoryType refnetMemoryType(const void* pointer);
 cudaError_t refnetKernelAttributes(const void* function, size_t* sharedBytes, size_t* localBytes,
                                    int* maxThreads, int* registers, int* maxDynamicSharedBytes);
+
+// For a program that is stopped at a finding, which runs no destructors.
+void refnet_flush_cout() { std::cout.flush(); }
 
 static int attribute(cudaDeviceAttr which) {
     int value;

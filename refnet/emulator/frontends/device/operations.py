@@ -1,6 +1,5 @@
 """What the front ends ask of the device: work in a stream, and waiting for it."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -18,15 +17,17 @@ from refnet.emulator.tools.findings import report
 
 Use = tuple[str, Verb, Strided | Listed]  # what a message calls some bytes, which may be ""
 
-_lock = threading.RLock()  # Two threads' kernels may update the same array atomically.
 _depth = 0
 
 
 @contextmanager
 def on_device() -> Iterator[None]:
-    """One thread at a time is inside this block, where all memory is open to it."""
+    """One thread at a time is inside this block, where all memory is open to it.
+
+    So two threads' kernels can update the same array atomically.
+    """
     global _depth
-    with _lock:
+    with host_accesses.lock:
         _depth += 1
         try:
             host_accesses.unprotect()
@@ -47,13 +48,13 @@ def synchronize(what: Stream | Event | None = None) -> None:
 
 
 def record(event: Event, stream: Stream) -> None:
-    with _lock:
+    with host_accesses.lock:
         event.record(stream)
 
 
 def wait(stream: Stream, event: Event) -> None:
     """The stream's later work comes after the event. The host does not wait."""
-    with _lock:
+    with host_accesses.lock:
         stream.wait_for(event.clock)
 
 

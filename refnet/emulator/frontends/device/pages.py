@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import platform
 import signal
 import sys
 from collections.abc import Callable
@@ -12,8 +13,10 @@ from refnet.emulator.frontends.device.faults import called_from_c
 
 SIZE = mmap.PAGESIZE
 CAN_PROTECT = sys.platform == "linux"
+CAN_STEP = CAN_PROTECT and platform.machine() == "x86_64"
 
 _MAP_FIXED, _SA_SIGINFO = 0x10, 4
+_FLAGS_IN_CONTEXT, _TRAP_FLAG = 176, 0x100  # the offset of the flags register in C's ucontext_t
 
 
 class Protection(IntEnum):
@@ -72,33 +75,52 @@ class _SignalAction(ctypes.Structure):
 
 
 class FaultHandler:
-    """Calls a function with the address of each segmentation fault.
+    """Calls a function with the address and the thread's context of each segmentation fault.
 
     If the function returns true, it has lifted the protection, and the access is made again.
     Otherwise the fault goes to whatever handled such faults before, and usually ends the process.
     Python's own `signal` module will not do, as it runs a handler only after the access.
     """
 
-    def __init__(self, function: Callable[[int], bool]) -> None:
+    def __init__(self, function: Callable[[int, int], bool], number: int = signal.SIGSEGV) -> None:
         @called_from_c
-        def handle(number: int, info: "ctypes._Pointer[_SignalInfo]", context: int) -> None:
+        def handle(_: int, info: "ctypes._Pointer[_SignalInfo]", context: int) -> None:
             is_handled = False
             try:
-                is_handled = function(info.contents.address)
+                is_handled = function(info.contents.address, context)
             finally:
                 if not is_handled:
                     self.uninstall()
 
-        self._callback = _Handler(handle)
+        self._callback, self._number = _Handler(handle), number
         self._previous: _SignalAction | None = None
 
     def install(self) -> None:
         if self._previous is None:
             ours = _SignalAction(ctypes.cast(self._callback, ctypes.c_void_p), flags=_SA_SIGINFO)
             self._previous = _SignalAction()
-            _libc().sigaction(signal.SIGSEGV, ctypes.byref(ours), ctypes.byref(self._previous))
+            _libc().sigaction(self._number, ctypes.byref(ours), ctypes.byref(self._previous))
 
     def uninstall(self) -> None:
         if self._previous is not None:
-            _libc().sigaction(signal.SIGSEGV, ctypes.byref(self._previous), None)
+            _libc().sigaction(self._number, ctypes.byref(self._previous), None)
             self._previous = None
+
+
+def step(context: int, afterwards: Callable[[], None]) -> None:
+    """From a fault's handler: let the thread run one instruction, and then call a function.
+
+    With its trap flag set, an x86 processor raises SIGTRAP after each instruction.
+    """
+    _trap_handler(afterwards).install()
+    ctypes.c_uint64.from_address(context + _FLAGS_IN_CONTEXT).value |= _TRAP_FLAG
+
+
+@cache
+def _trap_handler(afterwards: Callable[[], None]) -> FaultHandler:
+    def on_trap(address: int, context: int) -> bool:
+        ctypes.c_uint64.from_address(context + _FLAGS_IN_CONTEXT).value &= ~_TRAP_FLAG
+        afterwards()
+        return True
+
+    return FaultHandler(on_trap, signal.SIGTRAP)

@@ -1,5 +1,6 @@
 """Sets of bytes, as ranges of addresses: an array with a row for each, of its start and its end."""
 
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ class Strided(NamedTuple):
     def of(cls, array: np.ndarray) -> Self:
         return cls(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
+    @lru_cache(1024)  # noqa: B019, since it is a small tuple that is kept
     def ranges(self) -> np.ndarray:
         starts, width = np.array([self.start]), self.itemsize
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
@@ -46,6 +48,25 @@ def union(sets: list[np.ndarray]) -> np.ndarray:
     starts, ends = np.sort(ranges, axis=0).T
     is_gap = starts[1:] > ends[:-1]
     return np.stack([np.r_[starts[:1], starts[1:][is_gap]], np.r_[ends[:-1][is_gap], ends[-1:]]], 1)
+
+
+def difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The bytes that are in `a` and not in `b`. Each must be as `union` leaves it."""
+    edges = np.unique(np.concatenate([a, b]))
+    # A byte is in a set if an odd number of the set's edges are at or before it.
+    in_a, in_b = (np.searchsorted(own.ravel(), edges[:-1], side="right") % 2 for own in (a, b))
+    return np.stack([edges[:-1], edges[1:]], axis=1)[in_a > in_b]
+
+
+def rounded_out(ranges: np.ndarray, unit: int) -> np.ndarray:
+    """All the units, such as pages, that have any of these bytes."""
+    return union([(ranges + np.array([0, unit - 1])) // unit * unit])
+
+
+def rounded_in(ranges: np.ndarray, unit: int) -> np.ndarray:
+    """The units that have only these bytes."""
+    rounded = (ranges + np.array([unit - 1, 0])) // unit * unit
+    return rounded[rounded[:, 0] < rounded[:, 1]]
 
 
 def first_overlap(a: np.ndarray, b: np.ndarray) -> tuple[int, int] | None:

@@ -28,30 +28,34 @@ class Stream:
     clock: Clock = field(default_factory=dict)  # all that its next work will come after
     finished: int = 0  # the latest time that the host has waited for
 
-    def enqueue(self) -> int:
-        """Add a piece of work, and give its time."""
+    def now(self) -> Clock:
+        """All that must have finished for this stream to be idle, or to start more work."""
         if self is DEFAULT:
-            for other in _busy:
+            for other in list(_busy):
                 if other.is_blocking:
                     self.wait_for(other.clock)
         elif self.is_blocking:
             self.wait_for(DEFAULT.clock)
-        self.clock[self] = max(self.clock.get(self, 0), self.finished) + 1
-        _busy.add(self)
-        return self.clock[self]
+        return self.clock
+
+    def enqueue(self) -> int:
+        """Add a piece of work, and give its time."""
+        time = max(self.now().get(self, 0), self.finished) + 1
+        self.wait_for({self: time})
+        return time
 
     def wait_for(self, clock: Clock) -> None:
+        """A clock is never changed, only replaced. It leaves out what the host has waited for."""
         joined = self.clock | {s: t for s, t in clock.items() if t > self.clock.get(s, 0)}
         self.clock = {s: t for s, t in joined.items() if t > s.finished}
+        if self.clock:
+            _busy.add(self)
+        else:
+            _busy.discard(self)
 
     def follows(self, other: "Stream", time: int) -> bool:
         """Whether this stream's next work comes after the other's work of that time."""
         return time <= max(self.clock.get(other, 0), other.finished)
-
-    def now(self) -> Clock:
-        """All that must have finished for this stream to be idle."""
-        self.enqueue()
-        return dict(self.clock)
 
 
 @dataclass(eq=False)
@@ -63,6 +67,11 @@ class Event:
     def record(self, stream: Stream) -> None:
         self.clock, self.seconds = stream.now(), time.perf_counter()
 
+    @property
+    def is_reached(self) -> bool:
+        """Whether the host has waited for all the work before it."""
+        return all(time <= stream.finished for stream, time in self.clock.items())
+
     def milliseconds_until(self, end: "Event") -> float | None:
         """The emulator's time, which says nothing of a GPU's. None if either is unrecorded."""
         if self.seconds is None or end.seconds is None:
@@ -72,7 +81,7 @@ class Event:
 
 DEFAULT = Stream("the default stream", is_blocking=True, handle=0)
 
-_busy: set[Stream] = set()  # those with work that the host has not waited for
+_busy: set[Stream] = set()  # those that wait for work that the host has not waited for
 _streams: dict[int, Stream] = {0: DEFAULT, LEGACY_HANDLE: DEFAULT}
 _events: dict[int, Event] = {}
 _per_thread: dict[int, Stream] = {}  # by the thread, which may be one that C++ has started
@@ -116,5 +125,5 @@ def finish(clock: Clock) -> None:
     """The host has waited for all this, so whatever it asks for next comes afterwards."""
     for stream, latest in clock.items():
         stream.finished = max(stream.finished, latest)
-        if stream.finished >= stream.clock.get(stream, 0):
-            _busy.discard(stream)
+    for stream in list(_busy):
+        stream.wait_for({})

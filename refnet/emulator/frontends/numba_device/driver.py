@@ -209,6 +209,8 @@ class Driver:
     def cuEventElapsedTime(self, start: int, end: int) -> float:
         if (milliseconds := _event_of(start).milliseconds_until(_event_of(end))) is None:
             fail("INVALID_HANDLE", "an event that is being timed was never recorded")
+        if not (_event_of(start).is_reached and _event_of(end).is_reached):
+            fail("NOT_READY", "a GPU may not have reached the event yet. Synchronize with it first")
         return milliseconds
 
     def cuStreamDestroy(self, handle: Any) -> None:

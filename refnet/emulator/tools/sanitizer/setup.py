@@ -83,7 +83,7 @@ class SanitizedCode:
             low = group[0].data - group[0].start % ALIGNMENT
             high = max(array.data + array.size for array in group)
             is_named = any(_leads_to(pointer, array) for pointer in pointers for array in group)
-            is_target = is_named or ANYWHERE in self._written
+            is_target = is_named or ANYWHERE in self._written or group[0].is_variable
             may_be_written = is_target and any(array.is_writable for array in group)
             shadows.append(Shadow.new(size=high - low, may_be_written=may_be_written))
             for array in group:

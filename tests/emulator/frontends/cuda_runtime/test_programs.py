@@ -76,7 +76,7 @@ def test_a_build_is_kept_until_a_header_or_a_flag_changes(tmp_path, monkeypatch)
     (folder := tmp_path / "a folder").mkdir()
     (source := folder / "a.c").write_text('#include "a.h"\nchar text[] = TEXT;')
     builds, real_run = [], nvcc._run
-    monkeypatch.setattr(nvcc, "_run", lambda words: builds.append(words) or real_run(words))
+    monkeypatch.setattr(nvcc, "_run", lambda *call: builds.append(call[0]) or real_run(*call))
 
     def build(header, *flags):
         (folder / "a.h").write_text(header)

@@ -4,7 +4,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refnet.emulator.frontends.device.ranges import Strided, first_overlap, union
+from refnet.emulator.frontends.device.ranges import (
+    Strided,
+    difference,
+    first_overlap,
+    rounded_in,
+    rounded_out,
+    union,
+)
 
 RANGES = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=6).map(
     lambda pairs: np.array([(start, start + size) for start, size in pairs], int).reshape(-1, 2)
@@ -20,6 +27,10 @@ def test_union_and_overlap(a, b):
     both = union([a, b])
     assert as_set(both) == as_set(a) | as_set(b)
     assert (np.diff(both.ravel()) > 0).all()
+    assert as_set(difference(union([a]), union([b]))) == as_set(a) - as_set(b)
+    units = [set(range(start, start + 4)) for start in range(0, 72, 4)]
+    assert as_set(rounded_in(both, 4)) == set().union(*(u for u in units if u <= as_set(both)))
+    assert as_set(rounded_out(both, 4)) == set().union(*(u for u in units if u & as_set(both)))
 
     common, overlap = as_set(a) & as_set(b), first_overlap(union([a]), union([b]))
     if common:

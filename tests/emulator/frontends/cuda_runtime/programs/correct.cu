@@ -48,6 +48,10 @@ static void variables_and_pointers(int* x) {
         OK(cudaDeviceSynchronize());
         EXPECT(managed == (target ? 1 : 24));
     }
+    int *taken, *asked;  // The host and a kernel know a variable by the same address.
+    OK(cudaMemcpyFromSymbol(&taken, stored, sizeof taken));
+    OK(cudaGetSymbolAddress((void**)&asked, total));
+    EXPECT(taken == asked && fetch(taken) == 24);
     allocate<<<1, 1>>>(), follow<<<1, 1>>>(true);
     OK(cudaDeviceSynchronize());
     EXPECT(managed == 77);
@@ -94,6 +98,10 @@ static void streams(int* x) {
     OK(cudaStreamSynchronize(a));
     EXPECT(pinned[0] == 9);
     OK(cudaFreeHost(pinned));
+    cudaMemsetAsync(x + 1, 0, 4, a);  // The default stream waits for what a blocking one does.
+    OK(cudaEventRecord(done, a));
+    OK(cudaStreamWaitEvent(blocking, done));
+    EXPECT(fetch(x + 1) == 0);
     std::thread([=] { add<<<1, 1>>>(x, 0, 1); }).join();
     EXPECT(fetch(x) == 3);
 }

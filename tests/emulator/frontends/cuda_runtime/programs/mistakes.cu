@@ -15,6 +15,12 @@ __global__ void shift(float* x) {
     __syncwarp();
     if (threadIdx.x == 32) x[1] = 2;  // element 1 of 'x' in a race
 }
+__device__ int counter;
+__global__ void rotate() {
+    if (threadIdx.x == 0) printf("%.0d", counter);
+    __syncwarp();
+    if (threadIdx.x == 32) counter = 2;  // element 0 of 'counter' in a race
+}
 
 void mistakes() {
     static float host[N + 1];
@@ -56,5 +62,16 @@ void mistakes() {
     pinned[0] = 2;  // may still be reading it
     fill<<<N / 64, 64>>>(managed);
     host[0] = managed[N - 1];  // in a race with kernel fill in the default stream, which is asynchronous
+    cudaDeviceSynchronize();
+    fill<<<1, 1>>>(managed + 5);
+    for (int i = 0; i < 5; i++) host[i] = managed[i];
+    host[5] = managed[5];  // the host uses byte 20 of the managed memory
+
+    cudaEvent_t event;
+    cudaEventCreate(&event), cudaEventRecord(event);
+    cudaEventElapsedTime(host, event, event);  // Call cudaEventSynchronize
+    cudaMallocAsync(&x, 256, a);
+    fill<<<1, 64, 0, b>>>(x);  // in a race with cudaMallocAsync
+    rotate<<<1, 64>>>();
     fill<<<0, 64>>>(x);  // The program never asked
 }
