@@ -99,7 +99,7 @@ def run(original: Function, autotuner: Autotuner, /, *args: Any, **keywords: Any
     """Stands for `Autotuner.run`."""
     device = driver.active
     known = _chosen.setdefault(autotuner, {}).setdefault(
-        f"{device.get_current_device()}, every config: {device.every_config}", {}
+        f"emulated {device.arch}, every config: {device.every_config}", {}
     )
     fitting: list[Candidate] = []
     tuning = None

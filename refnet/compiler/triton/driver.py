@@ -12,6 +12,7 @@ from triton import testing
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import ty_to_cpp
+from triton.runtime.driver import driver
 
 from refnet.compiler.architectures import Architecture
 from refnet.compiler.availability import emulator_is_installed
@@ -36,9 +37,10 @@ class Driver(DriverBase):
     def get_current_target(self) -> GPUTarget:
         return target_for(self.arch.cc)
 
-    def get_current_device(self) -> str:
-        """A kernel keeps its compiled forms by device, so ours never mix with a real GPU's."""
-        return f"emulated {self.arch}"
+    def get_current_device(self) -> int | str:
+        """A kernel keeps its compiled forms by device, so only the installed card is number 0."""
+        is_card = isinstance(driver._active, Driver) and driver._active.arch == self.arch
+        return 0 if is_card else f"emulated {self.arch}"
 
     def get_current_stream(self, device: Any = None) -> int:
         return self.interface.current_stream().cuda_stream
@@ -60,6 +62,8 @@ class Driver(DriverBase):
             "max_num_regs": MAX_REGISTERS,
             "multiprocessor_count": self.multiprocessors,
             "warpSize": WARP,
+            "mem_clock_rate": 0,  # like all else that only hardware has
+            "mem_bus_width": 0,
         }
         return SimpleNamespace(get_device_properties=lambda device: properties)
 

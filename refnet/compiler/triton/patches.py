@@ -36,7 +36,10 @@ def _run(
 ) -> CompiledKernel:
     """Triton compiles for the arrays' addresses on our device, and the launch gets the arrays."""
     arguments = bind(kernel, args, keywords)
-    if (device := driver.active.get_current_device()) not in kernel.device_caches:
+    device = driver.active.get_current_device()
+    # Device 0 may have been a real GPU before, or an emulated one of another architecture.
+    _, _, target, _, binder = kernel.device_caches[device]
+    if not isinstance(binder, partial) or target != driver.active.get_current_target():
         *caches, binder = kernel.create_binder()
         kernel.device_caches[device] = *caches, partial(_specialise, kernel, binder)
     compiled = original(kernel, *args, grid=None, warmup=True, **keywords)

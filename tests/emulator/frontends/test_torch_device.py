@@ -17,7 +17,7 @@ def test_a_projects_gpu_tests_pass():
     peer("triton")
     result = python("-m", "refnet", "run", "-m", "pytest", "--noconftest", "-q", PROGRAM)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "63 passed" in result.stdout
+    assert "77 passed" in result.stdout
 
 
 NOTEBOOK = """

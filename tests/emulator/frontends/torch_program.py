@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -60,7 +61,7 @@ def ones(size=4, **options):
 def test_tritons_device_may_be_taken_for_the_cpu():
     """This comes first, since it holds only until the program names the card."""
     device = triton.runtime.driver.active.get_active_torch_device()
-    x, host = torch.ones(4, device=device), torch.ones(4)
+    x, host = torch.ones(4, device=torch.device(device)), torch.ones(4)
     torch.testing.assert_close(nn.ReLU().to(device)(x + host.to(x.device)), 2 * host)
     assert x.is_cuda and (x + host).numpy().tolist() == [2, 2, 2, 2]
 
@@ -75,9 +76,12 @@ def test_there_is_one_card():
     assert torch.accelerator.current_accelerator().type == "cuda"
     driver = triton.runtime.driver.active
     assert driver.get_active_torch_device() == CARD
+    assert driver.get_current_device() == 0
+    assert triton.testing.get_dram_gbps() == 0  # The emulator has no memory bus.
     of_triton = driver.utils.get_device_properties(0)
     assert of_triton["multiprocessor_count"] == properties.multi_processor_count == 16
     torch.cuda.set_device(CARD)
+    torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.device(0), torch.cuda.nvtx.range("step"):
         torch.cuda.empty_cache()
 
@@ -96,6 +100,11 @@ def test_there_is_one_card():
 def test_there_is_no_second(use):
     with pytest.raises(RuntimeError, match="there is no cuda:1"):
         use()
+
+
+def test_a_kernel_is_compiled_for_each_architecture():
+    launches = double, refnet.emulator.emulate(double, arch="sm_86"), double
+    assert [kernel[(1,)](ones()).metadata.target.arch for kernel in launches] == [80, 86, 80]
 
 
 def test_graphs_are_refused():
@@ -153,6 +162,13 @@ def test_moving_copies_and_staying_does_not():
         lambda x, host: host @ x,
         lambda x, host: nn.Linear(4, 4)(x),
         lambda x, host: torch.cat([x, host]),
+        lambda x, host: x + host.pin_memory(),
+        lambda x, host: host[x.long()],
+        lambda x, host: host.__setitem__(x.long(), 0),
+        lambda x, host: nn.LSTM(4, 2).cuda()(host[None]),
+        lambda x, host: nn.MultiheadAttention(4, 1).cuda()(*[host[None]] * 3),
+        F.binary_cross_entropy_with_logits,
+        F.huber_loss,
     ],
 )
 def test_a_forgotten_move_is_refused(mix):
@@ -165,6 +181,10 @@ def test_what_may_be_on_the_host_and_what_may_not():
     assert (x * torch.tensor(2.0))[torch.tensor([0, 1])].tolist() == [2, 2]
     double[(1,)](host), double[(1,)](host.numpy()), x.copy_(host)
     assert x.tolist() == [4, 4, 4, 4]
+    host[:2] = x[:2] + 1
+    assert host[x.argmax()] == 5
+    twice[(1,)](host.pin_memory(), y := ones(), 4, 4)
+    assert y.requires_grad_().numpy(force=True).tolist() == [10, 10, 8, 8]
     with pytest.raises(TypeError, match=r"Call \.cpu\(\)"):
         x.numpy()
     with pytest.raises(AssertionError, match="device"):
@@ -287,6 +307,39 @@ def test_a_recurrent_layer_on_packed_sequences():
     packed = nn.utils.rnn.pack_padded_sequence(ones((2, 2, 3)), [2, 1])
     y, _ = nn.LSTM(3, 2).cuda()(packed)
     assert (y.data.is_cuda, y.batch_sizes.is_cuda) == (True, False)
+    padded, lengths = nn.utils.rnn.pad_packed_sequence(y)
+    assert (padded.is_cuda, lengths.is_cuda, lengths.tolist()) == (True, False, [2, 1])
+
+
+def test_sparse_tensors():
+    eye = torch.eye(2)
+    listed = torch.sparse_coo_tensor([[0, 1]] * 2, [1.0, 1], device="cuda", check_invariants=True)
+    for x in (eye.to_sparse().cuda(), eye.cuda().to_sparse_csr(), listed.add_(listed).div_(2)):
+        assert x.is_cuda and x.cpu().is_cpu
+        assert (x.to_dense() + ones((2, 2))).tolist() == [[2, 1], [1, 2]]
+
+
+def test_any_backend_of_attention_may_be_chosen():
+    x = ones((1, 1, 2, 8), dtype=torch.half)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert F.scaled_dot_product_attention(x, x, x).equal(x)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert F.scaled_dot_product_attention(x, x, x, dropout_p=0.5).shape == x.shape
+
+
+class Positions(nn.Module):
+    def forward(self, x):
+        return torch.arange(4, device=x.device)
+
+
+def test_torchscript_sees_the_card():
+    @torch.jit.script
+    def is_cuda(x):
+        return x.is_cuda
+
+    x, positions = ones(), torch.jit.script(Positions())
+    assert (is_cuda(x), is_cuda(x.cpu())) == (True, False)
+    assert (positions(x).is_cuda, positions(x.cpu()).is_cuda) == (True, False)
 
 
 def test_compiled_code_runs_eagerly():
@@ -318,6 +371,9 @@ def test_autocast():
         y = x @ x
         assert (y.dtype, y.is_cuda) == (torch.float16, True)
         assert y.softmax(0).dtype == y.sum().dtype == (host @ host).dtype == torch.float32
+        assert x.mv(y[0]).dtype == nn.LSTM(2, 2).cuda()(x)[0].dtype == torch.float16
+        assert y[0].dot(y[0]).dtype == x.half().scatter_add(0, x.long(), y).dtype == torch.float16
+        assert x[0].dot(y[0]).dtype == x.scatter_add(0, x.long(), y).dtype == torch.float32
     assert (x @ x).dtype == torch.float32
 
 
@@ -350,6 +406,7 @@ def test_ordered_streams_do_not(order):
         assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
         double[(1,)](x)
     order(side, x)
+    x.record_stream(torch.cuda.current_stream())
     assert x.sum().item() == 8
 
 
@@ -384,12 +441,27 @@ def test_streams_may_share_a_tensor_but_not_its_elements():
         x[0].sum()
 
 
-def test_backward_follows_its_forwards_stream():
+def test_backward_follows_its_forwards_stream_and_no_other():
     x = ones(requires_grad=True)
+    with torch.cuda.Stream():
+        next_batch = torch.ones(4, device="cuda")
     with torch.cuda.Stream():
         loss = x.exp().sum()
     loss.backward()
     torch.testing.assert_close(x.grad.cpu(), torch.full((4,), np.e))
+    with pytest.raises(KernelError, match="in a race with PyTorch's ones"):
+        next_batch.sum()
+
+
+def test_streams_and_events_of_any_device():
+    x, event = ones(), torch.Event("cuda", enable_timing=True)
+    with torch.Stream(device="cuda") as side:
+        x += 1
+        event.record()
+    event.wait()
+    assert x.sum().item() == 8
+    assert isinstance(side, torch.Stream) and side.device == CARD
+    assert torch.Stream("cpu").device.type == "cpu"
 
 
 @pytest.mark.parametrize("read", [torch.sum, torch.Tensor.tolist, lambda y: y.numpy().sum()])
@@ -426,6 +498,27 @@ def test_the_host_must_not_refill_a_pinned_source_early():
     pageable.zero_()
     with pytest.raises(KernelError, match=r"the host writes byte .* may still be reading"):
         pinned.add_(1)
+
+
+def test_part_of_a_pinned_buffer_is_checked_by_its_bytes():
+    log = torch.zeros(2000, pin_memory=True)
+    log[5].copy_(ones().sum(), non_blocking=True)
+    log[:2].cuda(non_blocking=True)
+    log[6] = log[:5].sum()
+    for read in (log[5].item, log[4:6].tolist, log.sum):
+        with pytest.raises(KernelError, match=r"the host uses byte 20 .* may still be writing"):
+            read()
+    with pytest.raises(KernelError, match=r"the host writes byte 4 .* may still be reading"):
+        log[1] = 1
+
+
+def test_autotuning_counts_the_arrays_in_a_table():
+    tuned = triton.autotune([triton.Config({}, num_warps=n) for n in (4, 2)], [])(double_through)
+    x, y = ones(), ones()
+    with pytest.raises(
+        KernelError, match=r"left in an array in device memory and 1 more like it\."
+    ):
+        tuned[(1,)](torch.tensor([x.data_ptr()], device="cuda"), y.data_ptr())
 
 
 def test_events_are_timed_once_they_are_reached():

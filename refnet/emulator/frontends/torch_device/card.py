@@ -2,6 +2,7 @@
 
 import traceback
 import uuid
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -83,18 +84,24 @@ def refuse_graphs(*args: Any, **options: Any) -> NoReturn:
     raise NotImplementedError("refnet's emulator has no CUDA graphs. Launch the work directly")
 
 
-class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch._C.Generator)
-
-
-class Generator(torch._C.Generator, metaclass=_AnyGenerator):
-    """`torch.Generator`. One for the card draws the CPU's numbers."""
+class Generator(torch._C.Generator):
+    """One for the card, which draws the CPU's numbers."""
 
     device = CARD
 
-    def __new__(cls, device: Any = "cpu") -> Any:
+
+def for_any_device(theirs: Any, ours: Any, default: str) -> Callable[..., Any]:
+    """In place of a class that takes a device, such as `torch.Stream`. The card gets `ours`."""
+
+    class Either(type(theirs)):  # type: ignore[misc]
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, (theirs, ours))
+
+    def new(cls: type, device: Any = None, *args: Any, **options: Any) -> Any:
+        device = default if device is None else device
         if not isinstance(device, int) and torch.device(device).type != "cuda":
-            return torch._C.Generator(device)
+            return theirs(device, *args, **options)
         index_of(device)
-        return super().__new__(cls)
+        return ours(**options)
+
+    return Either(theirs.__name__, (theirs,), {"__new__": new})

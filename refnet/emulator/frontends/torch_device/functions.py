@@ -18,6 +18,7 @@ from refnet.emulator.frontends.torch_device import autocast, storages, strictnes
 from refnet.emulator.frontends.torch_device.current import Side, placing
 from refnet.emulator.frontends.torch_device.storages import is_on_card, side_of, tensors_in
 from refnet.emulator.frontends.torch_device.streams import card_device, index_of
+from refnet.emulator.machine.state import Verb
 
 Function = Callable[..., Any]
 
@@ -56,7 +57,7 @@ def call(function: Function, args: Any, options: dict[str, Any]) -> Any:
 
     tensors = list(tensors_in([*args, *options.values()]))
     if any(map(is_on_card, tensors)):
-        strictness.check_call(getattr(function, "__name__", ""), tensors)
+        strictness.check_call(getattr(function, "__name__", ""), args, tensors)
         if function in _READ_BY_THE_HOST:
             storages.copy_to_host(args[0])
         with placing(requested, Side.CARD):
@@ -78,6 +79,8 @@ def _side_and_device(device: Any) -> tuple[Side, Any]:
 
 def _device(*args: Any, **options: Any) -> Any:
     """`torch.device`. A number alone means a card."""
+    if args and args[0] is CARD:
+        return CARD
     is_number = len(args) == 1 and isinstance(args[0], int)
     return torch.device("cuda", *args) if is_number else torch.device(*args, **options)
 
@@ -165,6 +168,23 @@ def _pin_memory(tensor: Any, device: Any = None) -> Any:
     return tensor if side_of(tensor) is Side.PINNED else _move(tensor, Side.PINNED)
 
 
+def _numpy(tensor: Any, *, force: bool = False) -> Any:
+    return _to(tensor, "cpu").numpy(force=True) if force else call(Tensor.numpy, (tensor,), {})
+
+
+def _tolist(tensor: Any) -> Any:
+    values = call(Tensor.tolist, (tensor,), {})
+    storages.use_on_host([(Verb.READS, tensor)])
+    return values
+
+
+def _pad_packed_sequence(*args: Any, **options: Any) -> Any:
+    """PyTorch keeps the lengths on the host."""
+    padded, lengths = call(torch._pad_packed_sequence, args, options)
+    with placing(None, Side.HOST):
+        return padded, torch.tensor(lengths.tolist())
+
+
 def _data_ptr(tensor: Any) -> int:
     address = tensor.data_ptr()
     storages.addressed.add(tensor.untyped_storage())
@@ -189,6 +209,7 @@ _METHODS: dict[Function, Function] = {
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: lambda tensor, device=None: side_of(tensor) is Side.PINNED,
     Tensor.data_ptr: _data_ptr,
+    Tensor.tolist: _tolist,
 }
 _OF_CARD_TENSORS: dict[Function, Function] = {
     Tensor.device.__get__: lambda tensor: CARD,
@@ -198,9 +219,11 @@ _OF_CARD_TENSORS: dict[Function, Function] = {
     torch.get_device: lambda tensor: 0,
     Tensor.__cuda_array_interface__.__get__: _array_interface,
     Tensor.share_memory_: lambda tensor: tensor,  # as on a card
-    Tensor.record_stream: lambda tensor, stream: None,  # A freed tensor's past is forgotten anyway.
+    Tensor.numpy: _numpy,
+    torch._pad_packed_sequence: _pad_packed_sequence,
 }
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new, Tensor.new_tensor}
+_FROM_DATA |= {torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor}
 # These read a tensor's memory without an operator that we would see.
 _READ_BY_THE_HOST = {
     Tensor.tolist,

@@ -59,7 +59,10 @@ class Operators(TorchDispatchMode):
                     return _run_on_card(op, args, options, side, inputs)
             with _in_one_thread() if Side.PINNED in sides else nullcontext():
                 result = op(*args, **options)
-            return result if side is Side.HOST else _place(result, side, inputs)[0]
+            if side is not Side.HOST or Side.PINNED in sides:
+                result, new = _place(result, side, inputs)
+                storages.use_on_host(_used(op, _by_name(op, args, options), new))
+            return result
 
     def _run_custom(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         """An operator from `torch.library` is a program's own code, which has to see the card."""
@@ -112,33 +115,41 @@ def _run_on_card(op: Any, args: Any, options: dict[str, Any], side: Side, inputs
     else:
         result, new = _place(result, side, inputs)
 
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | options
-    used = [*_used(op, name, given), *((Verb.WRITES, tensor) for tensor in new)]
     for tensor in inputs:
         storages.follow(storage_of(tensor))
-    if _EMPTY.fullmatch(
-        name
-    ):  # Fresh memory is often zeros, which would hide a kernel that reads it.
+    # An operator that changes a sparse tensor in place may give it new values.
+    if side is Side.CARD and getattr(result, "layout", torch.strided) != torch.strided:
+        storages.put_on_card(storage_of(result))
+    # Fresh memory is often zeros, which would hide a kernel that reads it.
+    if _EMPTY.fullmatch(name):
         for tensor in new:
             storages.poison(storage_of(tensor))
-    if _TOUCHES_NOTHING.fullmatch(name) or torch.Tag.inplace_view in op.tags:
-        return result
 
-    waits = _needs_values(op, name, given)
-    if waits or op._schema.is_mutable or new:  # Otherwise it is a view, or a question about shapes.
+    given = _by_name(op, args, options)
+    if used := _used(op, given, new):
         storages.enqueue(name, used)
-        if waits or _is_blocking_copy(name, given, used):
+        if _needs_values(op, name, given) or _is_blocking_copy(name, given, used):
             operations.synchronize(state.stream)
     return result
 
 
-def _used(op: Any, name: str, given: dict[str, Any]) -> Iterator[tuple[Verb, Any]]:
+def _by_name(op: Any, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in op._schema.arguments]
+    return dict(zip(names, args, strict=False)) | options
+
+
+def _used(op: Any, given: dict[str, Any], new: list[Any]) -> list[tuple[Verb, Any]]:
     """The schema says which arguments an operator writes, as in `add_(Tensor(a!) self, ...)`."""
+    name, used = op.overloadpacket.__name__, []
+    if _TOUCHES_NOTHING.fullmatch(name) or torch.Tag.inplace_view in op.tags:
+        return []
+    if not (new or op._schema.is_mutable or _needs_values(op, name, given)):
+        return []  # It is a view, or a question about shapes.
     for argument in op._schema.arguments[1 if _SKIPS_THE_FIRST.fullmatch(name) else 0 :]:
         is_written = argument.alias_info is not None and argument.alias_info.is_write
         for tensor in tensors_in(given.get(argument.name)):
-            yield Verb.WRITES if is_written else Verb.READS, tensor
+            used.append((Verb.WRITES if is_written else Verb.READS, tensor))
+    return used + [(Verb.WRITES, tensor) for tensor in new]
 
 
 def _needs_values(op: Any, name: str, given: dict[str, Any]) -> bool:

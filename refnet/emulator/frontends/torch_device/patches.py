@@ -18,7 +18,7 @@ from refnet.compiler.patching import Function, Patch, apply
 from refnet.emulator.frontends.device import operations
 from refnet.emulator.frontends.device.streams import Event, everything
 from refnet.emulator.frontends.torch_device import card, functions, storages, streams
-from refnet.emulator.frontends.torch_device.current import Side, placing, state
+from refnet.emulator.frontends.torch_device.current import Side, placing, recording_streams, state
 from refnet.emulator.frontends.torch_device.operators import Operators
 from refnet.emulator.frontends.torch_device.strictness import card_is_named
 
@@ -39,7 +39,12 @@ _CLASSES = {
 # By module, what reaches CUDA's runtime in a CUDA build. A CPU build lacks many of these names.
 # The rest of `torch.cuda` and `torch.accelerator` is written in terms of them.
 ATTRIBUTES: dict[str, dict[str, Any]] = {
-    "torch": {"Generator": card.Generator},
+    "torch": {
+        "Generator": card.for_any_device(torch.Generator, card.Generator, "cpu"),
+        "Stream": card.for_any_device(torch.Stream, streams.Stream, "cuda"),
+        "Event": card.for_any_device(torch.Event, streams.Event, "cuda"),
+    },
+    "torch:Tensor": {"record_stream": _nothing},  # A freed tensor's past is forgotten anyway.
     "torch:UntypedStorage": {"resize_": storages.resize},
     "torch.cuda": {
         **_CLASSES,
@@ -69,6 +74,9 @@ ATTRIBUTES: dict[str, dict[str, Any]] = {
     },
     "torch._C": {
         "_scatter": lambda tensor, *args: [tensor.cuda()],  # for `DataParallel`
+        "_set_sdp_use_math": _nothing,  # That backend of attention stands in for all of a card's.
+        "_cuda_set_sync_debug_mode": _nothing,
+        "_cuda_get_sync_debug_mode": _zero,
         "_cuda_getDevice": _zero,
         "_cuda_setDevice": streams.index_of,
         "_cuda_synchronize": streams.synchronize,
@@ -105,11 +113,12 @@ def _in_new_thread(original: Function, thread: object) -> None:
 def _backward(original: Function, outputs: Any, *args: Any, **options: Any) -> Any:
     """On a card, each operator's backward runs in the stream of its forward, and so after it.
 
-    Here they all run in the current stream, which therefore waits for the others first.
+    Here they all run in the current stream, which first waits for those that have run a forward.
     """
     is_on_card = any(map(storages.is_on_card, storages.tensors_in(outputs)))
     with operations.on_device():
-        operations.wait(state.stream, Event(clock=everything() if is_on_card else {}))
+        for stream in recording_streams & everything().keys() if is_on_card else ():
+            operations.wait(state.stream, Event(clock=stream.clock))
     with functions.turned_on(), placing(None, Side.CARD if is_on_card else Side.HOST):
         return original(outputs, *args, **options)
 
@@ -124,6 +133,16 @@ def _with_default_device(
 def _seeing_the_card(function: Function, *args: Any, **options: Any) -> Any:
     with functions.turned_on():
         return function(*args, **options)
+
+
+def _run_script(original: Function, script: Any, /, *args: Any, **options: Any) -> Any:
+    """A function runs as Python. A module cannot, so all that it makes goes on the card."""
+    if not any(map(storages.is_on_card, storages.tensors_in([*args, *options.values()]))):
+        return original(script, *args, **options)
+    if source := getattr(script, "_torchdynamo_inline", None):
+        return source(*args, **options)
+    with placing(None, Side.CARD):
+        return original(script, *args, **options)
 
 
 def _push_hooks(original: Function, pack: Function, unpack: Function) -> None:
@@ -174,6 +193,15 @@ PATCHES = (
         _with_default_device,
         When.INSTALLED,
         "`set_default_device` adds its device to a call after our mode has seen the call.",
+    ),
+    *(
+        Patch(
+            f"torch._C:{script}.__call__",
+            _run_script,
+            When.INSTALLED,
+            "TorchScript asks for a tensor's device in C++, where the answer is the CPU.",
+        )
+        for script in ("ScriptFunction", "ScriptMethod")
     ),
     Patch(
         "torch._tensor_str:_str",

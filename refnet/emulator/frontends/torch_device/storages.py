@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refnet.emulator.frontends.device import memory, operations
+from refnet.emulator.frontends.device import host_accesses, memory, operations
 from refnet.emulator.frontends.device.memory import Allocation, Kind
 from refnet.emulator.frontends.device.ranges import Strided
 from refnet.emulator.frontends.torch_device.current import Side, state
@@ -26,6 +26,8 @@ class Usage:
 
 
 usage = Usage()
+
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
 _sides: weakref.WeakKeyDictionary[Any, Side] = weakref.WeakKeyDictionary()
 # For a storage on the card: the address and size that it was adopted with, and what frees that.
@@ -43,10 +45,13 @@ def announce() -> None:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for a tensor that has no storage of its own, such as a sparse one."""
+    """A sparse tensor's is that of its values. None for a tensor that has no storage."""
     with torch._C.DisableTorchFunction():
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # as inside `torch.vmap`
             tensor = torch._C._functorch.get_unwrapped(tensor)
+        if tensor.layout in _SPARSE:
+            with torch._C._DisableTorchDispatch(), torch.no_grad():
+                tensor = tensor._values() if tensor.is_sparse else tensor.values()
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
@@ -138,9 +143,24 @@ def enqueue(name: str, used: list[tuple[Verb, Any]]) -> None:
     uses = [
         ("", verb, _bytes_of(tensor))
         for verb, tensor in used
-        if side_of(tensor) is not Side.HOST and not tensor.is_nested and tensor.numel()
+        if side_of(tensor) is not Side.HOST and _is_plain(tensor)
     ]
     operations.enqueue(f"PyTorch's {name}", state.stream, uses)
+
+
+def use_on_host(used: list[tuple[Verb, Any]]) -> None:
+    """Report it if a stream may still be using the same bytes of pinned memory."""
+    for verb, tensor in used:
+        if side_of(tensor) is Side.PINNED and _is_plain(tensor):
+            allocation = memory.require(tensor.data_ptr())
+            with operations.on_device():
+                host_accesses.check(allocation, _bytes_of(tensor).ranges(), verb is Verb.WRITES)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether it has bytes, and its shape and strides say which."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (is_wrapped or tensor.is_nested or tensor.layout in _SPARSE) and tensor.numel() > 0
 
 
 def _bytes_of(tensor: Any) -> Strided:
@@ -151,8 +171,7 @@ def _bytes_of(tensor: Any) -> Strided:
 
 def copy_to_host(tensor: Any) -> None:
     """Note what a card would do before the host could read the tensor, as `tolist` does."""
-    if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        enqueue("copy to the host", [(Verb.READS, tensor)])
+    enqueue("copy to the host", [(Verb.READS, tensor)])
     operations.synchronize(state.stream)
 
 

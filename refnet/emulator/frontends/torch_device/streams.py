@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, Self
 
 from refnet.emulator.frontends.device import operations, streams
-from refnet.emulator.frontends.torch_device.current import state
+from refnet.emulator.frontends.torch_device.current import state, switch_to
 
 
 @cache
@@ -80,7 +80,7 @@ class Stream(_OnTheCard):
         return self
 
     def __exit__(self, *error: object) -> None:
-        state.stream = vars(self)["_outer"].pop()
+        switch_to(vars(self)["_outer"].pop())
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.cuda_stream
@@ -142,6 +142,10 @@ class Event(_OnTheCard):
         return milliseconds
 
 
+def current_device() -> int:
+    return 0
+
+
 def current_stream(device: Any = None) -> Stream:
     index_of(device)
     return Stream._of(state.stream)
@@ -154,7 +158,7 @@ def default_stream(device: Any = None) -> Stream:
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        state.stream = stream._stream
+        switch_to(stream._stream)
 
 
 def synchronize(device: Any = None) -> None:

@@ -1,6 +1,7 @@
 """The first call for a key, at which a card runs each config many times on the caller's arrays."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -118,7 +119,10 @@ class Tuning:
         tuner = candidate.autotuner
         reused = [b for b in run.results if (b.within(run.read) & b.within(run.written)).any()]
         blamed = [buffer for buffer in reused if buffer in changes] or reused
-        names = " and ".join(buffer.name for buffer in blamed)
+        counts = Counter(buffer.name for buffer in blamed)  # Those in a table share one name.
+        names = " and ".join(
+            name if n == 1 else f"{name} and {n - 1} more like it" for name, n in counts.items()
+        )
         listable = {repr(k) for k, value in candidate.arguments.items() if hasattr(value, "dtype")}
         remedy = f"List {names} in reset_to_zero (for an array of zeros) or in restore_value"
         if tuner.user_defined_pre_hook or tuner.user_defined_post_hook:
