@@ -238,6 +238,7 @@ def test_random_numbers_repeat():
         assert a == b != torch.rand(3, device="cuda").tolist()
     assert (generator.device.type, torch.Generator().device.type) == ("cuda", "cpu")
     assert isinstance(torch.default_generator, torch.Generator)
+    assert pickle.loads(pickle.dumps(generator)).initial_seed() == 1
 
 
 class Double(torch.autograd.Function):

@@ -104,4 +104,4 @@ def for_any_device(theirs: Any, ours: Any, default: str) -> Callable[..., Any]:
         index_of(device)
         return ours(**options)
 
-    return Either(theirs.__name__, (theirs,), {"__new__": new})
+    return Either(theirs.__name__, (theirs,), {"__new__": new, "__module__": "torch"})
