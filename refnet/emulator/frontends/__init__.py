@@ -12,6 +12,7 @@ installation.py     putting the emulator in a GPU's place, for an unchanged prog
 device/             the one stand-in device that such a program sees
 numba_device/       that device as Numba sees it
 torch_device/       that device as PyTorch sees it
+cuda_runtime/       that device as CUDA C++ sees it
 startup/            what makes Python install the emulator under `refnet run`
 """
 

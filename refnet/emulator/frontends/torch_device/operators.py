@@ -6,7 +6,7 @@ noted as work in the current stream, so that a race with another stream's work i
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,12 +57,9 @@ class Operators(TorchDispatchMode):
             if is_from_card or side is Side.CARD:
                 with operations.on_device():
                     return _run_on_card(op, args, options, side, inputs)
-            with _in_one_thread() if Side.PINNED in sides else nullcontext():
-                result = op(*args, **options)
-            if side is not Side.HOST or Side.PINNED in sides:
-                result, new = _place(result, side, inputs)
-                storages.use_on_host(_used(op, _by_name(op, args, options), new))
-            return result
+            if side is Side.HOST and Side.PINNED not in sides:
+                return op(*args, **options)
+            return _run_with_pinned_memory(op, args, options, side, inputs)
 
     def _run_custom(self, op: Any, args: Any, options: dict[str, Any]) -> Any:
         """An operator from `torch.library` is a program's own code, which has to see the card."""
@@ -82,6 +79,20 @@ def _side_of_results(
         return Side.PINNED, options | {"pin_memory": False}
     otherwise = Side.HOST if inputs or device is None else state.default
     return state.requested or (Side.CARD if is_from_card else otherwise), options
+
+
+def _run_with_pinned_memory(
+    op: Any, args: Any, options: dict[str, Any], side: Side, inputs: list[Any]
+) -> Any:
+    """A write is checked before it is made. Only the result tells a read from a mere view."""
+    given, is_mutable = _by_name(op, args, options), op._schema.is_mutable
+    if is_mutable:
+        storages.use_on_host(_used(op, given, []))
+    with _in_one_thread():
+        result, new = _place(op(*args, **options), side, inputs)
+    if not is_mutable:
+        storages.use_on_host(_used(op, given, new))
+    return result
 
 
 @contextmanager

@@ -133,8 +133,7 @@ class Event(_OnTheCard):
             raise ValueError("elapsed_time: both events must be made with enable_timing=True")
         if (milliseconds := self._event.milliseconds_until(end_event._event)) is None:
             raise ValueError("elapsed_time: both events must have been recorded")
-        times = [*self._event.clock.items(), *end_event._event.clock.items()]
-        if any(time > stream.finished for stream, time in times):
+        if not (self._event.is_reached and end_event._event.is_reached):
             raise RuntimeError(
                 "elapsed_time: on a GPU the events may not have been reached yet. "
                 "Synchronize with them or with the device first"
