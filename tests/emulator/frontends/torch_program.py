@@ -525,7 +525,7 @@ def test_autotuning_counts_the_arrays_in_a_table():
 def test_events_are_timed_once_they_are_reached():
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
-    ones()
+    torch.ones(4, device="cuda")
     end.record()
     with pytest.raises(RuntimeError, match="Synchronize"):
         start.elapsed_time(end)
