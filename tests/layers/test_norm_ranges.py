@@ -57,14 +57,14 @@ def check_every_size(name, dtype, width, device):
 
 
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.thorough(dtype=["float32"])
+@pytest.mark.exhaustive(dtype=["float32"])
 def test_rows_of_every_size_side_by_side(name, dtype, device):
     check_every_size(name, dtype.name, 24, device)
 
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize("width", [3000, 16_387, 32_772])  # several warps; streamed, odd and even
-@pytest.mark.thorough(device=["cpu"])
+@pytest.mark.exhaustive(device=["cpu"])
 def test_long_rows_of_every_size(name, width, device):
     check_every_size(name, "float32", width, device)
 
@@ -121,7 +121,7 @@ def test_a_composite_that_ends_in_a_norm():
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 1e20), ("float64", 1e160)])
-@pytest.mark.thorough(dtype=["float32"])
+@pytest.mark.exhaustive(dtype=["float32"])
 def test_the_checks_accept_the_answer_and_refuse_zeros(name, dtype, size):
     shape = (4, 1, 1, 1) if name == "batch_norm2d" else (1, 4)
     layer = refnet.LAYERS[name](shape[1]).astype(dtype)

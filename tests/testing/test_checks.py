@@ -110,7 +110,7 @@ HARD = {
 
 
 @pytest.mark.parametrize("kind", HARD)
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_no_false_alarms(kind, dtype, rng):
     x = HARD[kind](rng).astype(dtype)
     for layer in (
@@ -173,7 +173,7 @@ def test_a_users_names_stay_text():
 
 
 @pytest.mark.parametrize("width", [512, 1000, 4096])
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_equal_terms_round_the_same_way_and_are_no_fault(width, dtype):
     layer = refnet.Linear(width, 2, weight_init=0.1).astype(dtype)
     check_parity(layer, np.ones((2, width), dtype)).assert_ok()

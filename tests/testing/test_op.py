@@ -53,7 +53,7 @@ def swiglu_backward(dy, a, b):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.thorough(dtype=["bfloat16", "float32"])
+@pytest.mark.exhaustive(dtype=["bfloat16", "float32"])
 def test_swiglu(dtype):
     report = check(SWIGLU, kernel(swiglu), kernel(swiglu_backward), dtype=dtype)
     assert report.title.endswith("forward and backward")
@@ -112,7 +112,7 @@ def add_and_norm_backward(dy, x, residual, weight):
 
 @pytest.mark.parametrize("backward", [None, add_and_norm_backward])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_several_outputs(backward, dtype):
     op = Op(add_and_norm, "rows n, rows n, n", backward)
     check(op, kernel(add_and_norm), kernel(add_and_norm_backward), dtype=dtype).assert_ok()

@@ -44,14 +44,14 @@ def in_float32(function, store=lambda y, dtype: y.astype(dtype)):
     ],
     ids=str,
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_flash_attentions_arithmetic_is_no_fault(dtype, options):
     report = check("attention", flash(bool(options), len(options) > 1), dtype, options)
     report.assert_ok()
     assert "scaled queries" not in report.conventions
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "hint"),
     [
@@ -88,7 +88,7 @@ def test_attention_that_is_wrong_by_a_tenth_fails_in_sixteen_bits(dtype, rng):
         assert_matches(refnet.Attention(), (q, k, v), y)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("base", [1, np.log2(np.e)])
 def test_rounding_the_scaled_queries_is_a_convention(base):
     def scores(q, k, scale, stored):
@@ -148,7 +148,7 @@ def test_an_accumulator_may_start_at_the_bias(layer, equal_terms, rng):
         assert_matches(layer, (x,), y + F(1e-5))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("limit", "verdict"), [(np.inf, "ok"), (5, "FAILED"), (100, "FAILED")])
 def test_an_lstm_whose_cell_is_clipped(limit, verdict):
     def lstm(x, h, c, weight_ih, weight_hh, bias_ih, bias_hh):
@@ -214,7 +214,7 @@ def test_attention_whose_scores_saturate():
         ("attention", attend),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_results_that_are_truncated(layer, function, dtype):
     where = {"dtype": dtype, "where": lambda case: case.kind == "random" and case.width < 1025}
     check(layer, [in_float32(function)], **where).assert_ok()
@@ -268,8 +268,7 @@ def test_an_error_that_all_rows_share_through_one_factor_is_no_bias(rng):
 
 @pytest.mark.parametrize("layer", sorted(set(all_specs()) - {"dropout"}))
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.thorough
-@pytest.mark.exhaustive(dtype=["float32"])
+@pytest.mark.exhaustive
 def test_every_case_is_conclusive_by_itself(layer, dtype):
     """Users make one test of each case, and a correct result must pass every one."""
     precision = stated_precision(dtype)
@@ -299,7 +298,7 @@ def test_zeros_are_conclusive_where_they_are_right():
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_gross_error_gets_a_place_and_no_excuse(layer, forward, dtype):
     report = check(layer, [in_float32(forward)], dtype, where=lambda case: case.size < 3000)
     assert "elements are wrong" in report.hints[-1]
@@ -307,7 +306,7 @@ def test_a_gross_error_gets_a_place_and_no_excuse(layer, forward, dtype):
         assert excuse not in " ".join(report.hints)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_arithmetic_is_named_by_the_users_own_type(dtype):
     def forward(x):

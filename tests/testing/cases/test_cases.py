@@ -26,14 +26,14 @@ def one_of_each_kind(cases):
 
 @pytest.mark.parametrize("layer", all_specs())
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.thorough(dtype=["float32"])
+@pytest.mark.exhaustive(dtype=["float32"])
 def test_refnet_passes_its_own_cases(layer, dtype):
     widest = 4 if layer in ("tft", "variable_selection") else 33  # whose errors are slow to track
     for case in one_of_each_kind(list_cases(layer, dtype, max_width=widest, skip="many-rows")):
         check_implementation(layer, *as_candidate(case), cases=[case], strict=True).assert_ok()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "layer", ["softmax", "log_softmax", "softmax_cross_entropy", "layer_norm", "rms_norm", "elu"]
 )
@@ -65,7 +65,7 @@ def test_both_back_ends_meet_the_bound_for_blocked_sums_on_hard_cases(layer):
     ],
     ids=str,
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_options_are_kept_and_the_cases_fit_them(layer, options):
     cases = one_of_each_kind(list_cases(layer, options=options, max_width=33, skip="many-rows"))
     assert len(cases) > 1
@@ -96,7 +96,7 @@ def test_names_are_unique_and_a_filter_or_a_second_listing_changes_no_case():
     assert not np.array_equal(list_cases("layer_norm", seed=1)[0].dy, some[0].dy)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_every_kind_is_used():
     listings = [
         list_cases(layer, options=options, max_width=4099, huge=True)

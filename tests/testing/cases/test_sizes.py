@@ -52,7 +52,7 @@ SIZE_FAULTS = {
 
 
 @pytest.mark.parametrize("hint", SIZE_FAULTS)
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_fault_in_any_size_is_found_and_placed(hint):
     layer, *functions = SIZE_FAULTS[hint]
     report = check(layer, functions, where=lambda case: case.kind == "sizes")
@@ -61,7 +61,7 @@ def test_a_fault_in_any_size_is_found_and_placed(hint):
     assert not any(word in " ".join(report.hints) for word in ("sizes=", "skip", "compute="))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("layer", "reached"),
     [
@@ -107,7 +107,7 @@ def test_a_kernel_that_refuses_a_size_is_told_how_to_say_so():
         ("lstm", {"hidden_size": 8, "batch": 4}),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_restricted_sizes_hold_in_every_case_and_lose_no_hard_kind(layer, sizes):
     limits = {
         "max_width": 130,

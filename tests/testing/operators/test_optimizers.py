@@ -86,7 +86,7 @@ def check(name, function, dtype="float32", outputs=None, cases=None, **keywords)
         return check_implementation(name, function, cases=cases, **keywords)
 
 
-@pytest.mark.thorough(dtype=["float32"], name=["sgd", "adamw"])
+@pytest.mark.exhaustive(dtype=["float32"], name=["sgd", "adamw"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_correct_function_passes_every_case(name, dtype):
     cases = list_cases(name, dtype, OPTIONS[name], max_width=None if dtype == "float32" else 1025)
@@ -126,14 +126,14 @@ def test_a_fault_fails_and_is_named(name, old, new, hint):
     assert hint in " ".join(report.hints)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_fault_fails_in_16_bits_too(dtype):
     reports = {hint: check(name, edited(name, old, new), dtype) for name, old, new, hint in FAULTS}
     assert [hint for hint, report in reports.items() if not report.failures] == []
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPTIONS)
 def test_mutants_fail(name):
     """These faults come from the mutation benchmark's rules, and nobody chose them."""
@@ -150,7 +150,7 @@ def test_squares_that_are_taken_in_float16_fail():
     assert "large-sum" in {failure.case.kind for failure in report.failures}
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_refnets_own_kernel_and_clipping_pass():
     def step(*arguments):
         arrays = map(to_device, arguments[:4])

@@ -72,7 +72,7 @@ def test_the_run_goes_on_after_a_case_raises():
     check("softmax", contiguous_only, skip=["strided"]).assert_ok()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [
@@ -136,7 +136,7 @@ def plain_dense(x, target):
         ("zero target", CE, {}, [plain_dense]),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_convention_is_named_and_fails_only_when_strict(name, layer, options, functions):
     report = check(layer, *functions, options=options)
     assert (report.ok, report.conventions) == (True, [name])
@@ -144,7 +144,7 @@ def test_a_convention_is_named_and_fails_only_when_strict(name, layer, options, 
     assert not check(layer, *functions, options=options, strict=True).ok
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("layer", "options", "functions"),
     [
@@ -159,7 +159,7 @@ def test_a_convention_excuses_nothing_else(layer, options, functions):
     assert not check(layer, *functions, options=options).ok
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_sixteen_bits_of_storage(dtype):
     def widened(x):
@@ -176,7 +176,7 @@ def test_sixteen_bits_of_storage(dtype):
     check("softmax", throughout, dtype=dtype, compute=dtype).assert_ok()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_tf32_passes_once_it_is_stated_and_coarser_arithmetic_does_not():
     functions = correct.linear(operand=correct.tf32)
     check_implementation("linear", *functions, compute="tf32", skip="sizes").assert_ok()

@@ -58,7 +58,7 @@ def edit_manifest(folder, edit):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_c_program(tmp_path):
     program, folder = tmp_path / "softmax", tmp_path / "cases"
     source = ROOT / "examples" / "softmax_round_trip.c"
@@ -71,7 +71,7 @@ def test_the_c_program(tmp_path):
     assert (done.exit_code, "forward and backward: ok" in done.output) == (0, True)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("save", "suffix"),
     [
@@ -138,7 +138,7 @@ def link_outside(path):
         (lambda path: path.unlink() or os.mkfifo(path), "output.npy is missing"),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_bad_result_fails_and_its_file_is_named(damage, problem, answered):
     damage(answered / CASE / "output.npy")
     done = command("verify", answered)
@@ -203,7 +203,7 @@ def test_export_never_replaces_a_manifest_that_is_not_its_own(text, flags, tmp_p
     assert contents(tmp_path) == {"manifest.json": text.encode()}
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -245,8 +245,7 @@ def test_force_writes_through_no_link(answered):
 
 
 @pytest.mark.parametrize("layer", sorted(set(all_specs()) - {"dropout"}))
-@pytest.mark.thorough
-@pytest.mark.exhaustive(layer=["layer_norm", "linear", "lstm", "softmax_cross_entropy"])
+@pytest.mark.exhaustive
 def test_the_expected_values_pass_as_results_in_bfloat16(layer, tmp_path):
     command("export", layer, tmp_path, "--dtype=bfloat16", "--max-width=4", "--skip=many-rows")
     for path in tmp_path.glob("*/expected_*.npy"):
@@ -256,7 +255,7 @@ def test_the_expected_values_pass_as_results_in_bfloat16(layer, tmp_path):
 
 
 @pytest.mark.parametrize("reseeded", [True, False])
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_dropout_is_judged_on_its_properties(reseeded, tmp_path):
     command("export", "dropout", tmp_path, "--option", "p=0.25", "--skip=random")
     for case in json.loads((tmp_path / "manifest.json").read_text())["cases"]:
