@@ -18,7 +18,7 @@ from refnet.emulator.frontends.cuda_runtime.errors import Refusal
 from refnet.emulator.frontends.cuda_runtime.modules import Kernel, ObjectFile, kernel_of
 from refnet.emulator.frontends.cuda_runtime.reachable import Reachable
 from refnet.emulator.frontends.cuda_runtime.state import process, thread
-from refnet.emulator.frontends.device import memory, operations, properties
+from refnet.emulator.frontends.device import memory, operations, pages, properties
 from refnet.emulator.frontends.device.memory import Allocation, Kind
 from refnet.emulator.frontends.device.places import Place, here
 from refnet.emulator.frontends.device.streams import Stream
@@ -143,7 +143,7 @@ def show_what_kernels_printed(everything: bool = False) -> None:
         stream, time, text = entry
         if everything or time <= stream.finished:
             process.printed.remove(entry)
-            ctypes.CDLL(None).printf(b"%s", text.encode())
+            pages.libc().printf(b"%s", text.encode())
 
 
 def _check_configuration(

@@ -29,7 +29,7 @@ from refnet.emulator.tools.findings import report
 
 FAULT, CANNOT_RUN = 1, 2  # exit statuses
 
-_flushers: list[Callable[[], object]] = [lambda: ctypes.CDLL(None).fflush(None)]
+_flushers: list[Callable[[], object]] = [lambda: pages.libc().fflush(None)]
 
 
 def run(sources: list[str], flags: list[str], arguments: list[str]) -> NoReturn:
@@ -44,7 +44,7 @@ def run(sources: list[str], flags: list[str], arguments: list[str]) -> NoReturn:
     except CompileError as error:
         _stop(error)
 
-    libc = ctypes.CDLL(None)
+    libc = pages.libc()
     libc.__cxa_atexit(_at_exit, None, None)  # The first to be registered is the last to run.
     _crash_handler.install()
     try:

@@ -1,7 +1,7 @@
 """What the front ends ask of the device: work in a stream, and waiting for it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -80,18 +80,16 @@ def copy(target: np.ndarray, source: np.ndarray, stream: Stream, is_async: bool)
     When the host waits is from "API synchronization behavior" in the reference of CUDA's runtime.
     """
     to, from_ = _kind_of(target), _kind_of(source)
-    arrays = [("the target", target), ("the source", source)]
+    is_within_device = to is from_ is Kind.DEVICE
+    operation = Operation("a copy on the device", [("the target", target), ("the source", source)])
     with on_device():
-        if to is from_ is Kind.DEVICE:
-            with supervisor.get().watching(Operation("a copy on the device", arrays)):
-                _store(target, source, memory.written_marks(source))
-        else:
+        with supervisor.get().watching(operation) if is_within_device else nullcontext():
             _store(target, source, memory.written_marks(source))
         uses = [("", Verb.READS, Strided.of(source)), ("", Verb.WRITES, Strided.of(target))]
         enqueue("a copy", stream, uses)
 
         is_within_host = not {to, from_} & {Kind.DEVICE, Kind.MANAGED}
-        is_blocking = not is_async and not (to is from_ is Kind.DEVICE)
+        is_blocking = not is_async and not is_within_device
         if is_blocking or is_within_host or to is None:  # The device cannot reach pageable memory.
             synchronize(stream)
 

@@ -26,10 +26,11 @@ class Protection(IntEnum):
 
 
 @cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None)
-    libc.mmap.restype = ctypes.c_ssize_t
-    return libc
+def libc() -> ctypes.CDLL:
+    """The C library of this process."""
+    library = ctypes.CDLL(None)
+    library.mmap.restype = ctypes.c_ssize_t
+    return library
 
 
 def _span(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
@@ -39,18 +40,18 @@ def _span(address: int, size: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
 def reserve(size: int, at: int = 0) -> int:
     """Addresses that nothing else will get and nothing may touch. What was `at` them is dropped."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (_MAP_FIXED if at else 0)
-    address = _libc().mmap(*_span(at, size), Protection.NONE, flags, -1, ctypes.c_long(0))
+    address = libc().mmap(*_span(at, size), Protection.NONE, flags, -1, ctypes.c_long(0))
     if address == -1:
         raise MemoryError(f"the system has no room for {size:,} more bytes of addresses")
     return address
 
 
 def release(address: int, size: int) -> None:
-    _libc().munmap(*_span(address, size))
+    libc().munmap(*_span(address, size))
 
 
 def protect(address: int, size: int, protection: Protection) -> None:
-    if _libc().mprotect(*_span(address, size), protection):
+    if libc().mprotect(*_span(address, size), protection):
         raise MemoryError(f"the system cannot change the protection of {size:,} bytes")
 
 
@@ -99,11 +100,11 @@ class FaultHandler:
         if self._previous is None:
             ours = _SignalAction(ctypes.cast(self._callback, ctypes.c_void_p), flags=_SA_SIGINFO)
             self._previous = _SignalAction()
-            _libc().sigaction(self._number, ctypes.byref(ours), ctypes.byref(self._previous))
+            libc().sigaction(self._number, ctypes.byref(ours), ctypes.byref(self._previous))
 
     def uninstall(self) -> None:
         if self._previous is not None:
-            _libc().sigaction(self._number, ctypes.byref(self._previous), None)
+            libc().sigaction(self._number, ctypes.byref(self._previous), None)
             self._previous = None
 
 

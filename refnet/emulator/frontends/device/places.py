@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from refnet._util.tracebacks import package_of
+from refnet.emulator.frontends.device.pages import libc
 from refnet.emulator.ptx.source_lines import Line, describe, is_the_compilers
 
 _LIBRARIES = ("refnet", "numba", "numba_cuda", "triton", "torch", "numpy", "contextlib", "ctypes")
@@ -42,14 +43,9 @@ def here() -> Place:
     return Place(next(own, None), _return_addresses() if compiled_files else ())
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def _return_addresses() -> tuple[int, ...]:
     addresses = (ctypes.c_size_t * _MAX_FRAMES)()
-    return tuple(addresses[: _libc().backtrace(addresses, _MAX_FRAMES)])
+    return tuple(addresses[: libc().backtrace(addresses, _MAX_FRAMES)])
 
 
 class _Library(ctypes.Structure):
@@ -62,7 +58,7 @@ class _Library(ctypes.Structure):
 def _lines_at(return_address: int) -> list[Line]:
     """The line of a call, and then those at which its function was inlined."""
     library = _Library()
-    _libc().dladdr(ctypes.c_void_p(return_address), ctypes.byref(library))
+    libc().dladdr(ctypes.c_void_p(return_address), ctypes.byref(library))
     if (path := (library.path or b"").decode(errors="replace")) not in compiled_files:
         return []
     # The address is of the instruction after the call, which may belong to the next line.
